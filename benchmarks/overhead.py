@@ -1,0 +1,199 @@
+"""What profiling adds to a run, beside DeepSpeed's profiler and torch's FlopCounterMode.
+
+All are interleaved in one process on one thread. Each figure is the median over the rounds of a
+ratio taken within one round, with its quartiles. Exits 1 if a target is missed.
+
+    python benchmarks/overhead.py [--rounds 60] [WORKLOAD ...]
+"""
+
+import argparse
+import gc
+import logging
+import os
+import statistics
+import subprocess
+import sys
+from time import perf_counter
+
+os.environ.setdefault("DS_ACCELERATOR", "cpu")
+
+import torch
+import torchvision
+import transformers
+from deepspeed.profiling import flops_profiler as deepspeed
+from tabulate import tabulate
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
+
+import patchprof
+
+
+def llama():
+    config = transformers.LlamaConfig(
+        vocab_size=128,
+        hidden_size=64,
+        intermediate_size=128,
+        num_hidden_layers=16,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+    )
+    return transformers.LlamaForCausalLM(config), torch.randint(128, (1, 16))
+
+
+def mlp():
+    layers = [layer for _ in range(200) for layer in (nn.Linear(8, 8), nn.ReLU())]
+    return nn.Sequential(*layers), torch.randn(1, 8)
+
+
+def inference(model, x):
+    model.eval()
+    return model, torch.no_grad()(lambda: model(x))
+
+
+def training(model, x):
+    optimizer = torch.optim.AdamW(model.parameters())
+
+    def step():
+        model(x, labels=x).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return model, step
+
+
+# Each with the most that it may add, as a share of what DeepSpeed's profiler adds
+WORKLOADS = {
+    "llama": (lambda: inference(*llama()), 1.0),
+    "mlp": (lambda: inference(*mlp()), 0.5),
+    "mobilenet": (
+        lambda: inference(torchvision.models.mobilenet_v3_small(), torch.randn(1, 3, 32, 32)),
+        0.5,
+    ),
+    "llama-step": (lambda: training(*llama()), None),
+    "resnet50": (
+        lambda: inference(torchvision.models.resnet50(), torch.randn(1, 3, 224, 224)),
+        None,
+    ),
+}
+
+
+def timed(run):
+    started = perf_counter()
+    run()
+    return perf_counter() - started
+
+
+def warm_time(run):
+    run()
+    return timed(run)
+
+
+def profiled(tool, model, run):
+    """The seconds of a run under a live profiler, and the seconds that it reports for that run."""
+
+    def reported():
+        return profiler.get_total_duration() if tool is deepspeed else modelled(profiler.profile)
+
+    profiler = tool.FlopsProfiler(model)
+    profiler.start_profile()
+    try:
+        run()
+        before = reported()
+        run()  # reading the totals has cooled the caches
+        seconds = timed(run)
+        return seconds, (reported() - before) / 2
+    finally:
+        profiler.end_profile()
+
+
+def modelled(profile):
+    """The time of a profile, without what passes between the runs."""
+    return profile.seconds() - profile.seconds("(outside)", phase="forward")
+
+
+def cycle(tool, model, run):
+    profiler = tool.FlopsProfiler(model)
+    profiler.start_profile()
+    run()
+    profiler.stop_profile()
+    totals = profiler.get_total_flops(), profiler.get_total_macs(), profiler.get_total_params()
+    profiler.get_total_duration()
+    profiler.end_profile()
+    return totals
+
+
+def one_round(model, run):
+    gc.collect(1)
+    bare = warm_time(run)
+    ours, our_report = profiled(patchprof, model, run)
+    bare = (bare + warm_time(run)) / 2
+    theirs, their_report = profiled(deepspeed, model, run)
+    with FlopCounterMode(display=False):
+        counter = warm_time(run)
+    our_cycle = warm_time(lambda: cycle(patchprof, model, run))
+    their_cycle = warm_time(lambda: cycle(deepspeed, model, run))
+    return {
+        "bare, ms": bare * 1000,
+        "patchprof / bare": ours / bare,
+        "DeepSpeed / bare": theirs / bare,
+        "FlopCounterMode / bare": counter / bare,
+        "added / DeepSpeed's": (ours - bare) / (theirs - bare),
+        "added / FlopCounterMode's": (ours - bare) / (counter - bare),
+        "cycle / DeepSpeed's": our_cycle / their_cycle,
+        "cycle's added / DeepSpeed's": (our_cycle - bare) / (their_cycle - bare),
+        "reported / bare": our_report / bare,
+        "DeepSpeed's reported / bare": their_report / bare,
+    }
+
+
+def misses(name, medians):
+    limits = {"reported / bare": (0.85, 1.15)}
+    if name == "resnet50":
+        limits["patchprof / bare"] = (0, 1.03)
+    elif share := WORKLOADS[name][1]:
+        limits["added / DeepSpeed's"] = (0, share)
+        limits["added / FlopCounterMode's"] = (0, 0.12)
+        limits["cycle / DeepSpeed's"] = (0, 0.5)
+    return [
+        f"{name}: {figure} is {medians[figure]:.2f}, outside {low} to {high}"
+        for figure, (low, high) in limits.items()
+        if not low <= medians[figure] <= high
+    ]
+
+
+def import_milliseconds(statement):
+    code = (
+        f"import torch, time; t = time.perf_counter(); {statement}; print(time.perf_counter() - t)"
+    )
+    return 1000 * min(
+        float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(3)
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("workloads", nargs="*", default=[*WORKLOADS, "import"])
+    parser.add_argument("--rounds", type=int, default=60)
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    logging.disable(logging.INFO)
+    columns, missed = {}, []
+    for name in (name for name in options.workloads if name != "import"):
+        model, run = WORKLOADS[name][0]()
+        one_round(model, run)
+        rounds = [one_round(model, run) for _ in range(options.rounds)]
+        spread = {key: statistics.quantiles([r[key] for r in rounds]) for key in rounds[0]}
+        columns[""] = list(spread)
+        columns[name] = [f"{mid:.2f} ({low:.2f}-{high:.2f})" for low, mid, high in spread.values()]
+        missed += misses(name, {key: quartiles[1] for key, quartiles in spread.items()})
+    print(tabulate(columns, headers="keys"))
+    if "import" in options.workloads:
+        for statement in ("import patchprof", "from patchprof import FlopsProfiler"):
+            print(f"{statement}: {(spent := import_milliseconds(statement)):.1f} ms after torch")
+            missed += [f"{statement} takes over 50 ms"] * (spent > 50)
+    print("\n".join(f"MISSED {line}" for line in missed) or "Every target is met.")
+    return bool(missed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

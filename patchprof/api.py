@@ -1,0 +1,114 @@
+"""The native API: `profile` and `scope`."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from torch.compiler import is_dynamo_compiling
+from torch.nn import Module
+
+from .capture.recorder import Recorder
+from .capture.snapshot import snapshot
+from .capture.threads import local
+from .reports.profile import Profile
+from .results.records import BACKWARD
+
+
+class UncountedError(RuntimeError):
+    """A strict profile met operators that it could not price."""
+
+    def __init__(self, profile: Profile) -> None:
+        listed = "; ".join(
+            f"{op} x{calls} ({profile.operators[op].reason})"
+            for op, calls in profile.uncounted.items()
+        )
+        super().__init__(f"uncounted operators: {listed}. Price them with @patchprof.rule")
+        self.profile = profile
+
+    def __reduce__(self) -> Any:
+        return type(self), (self.profile,)
+
+
+@contextmanager
+def profile(
+    *models: Module | Mapping[str, Module] | None,
+    memory: bool = False,
+    calls: bool | int = False,
+    trace: bool | int = False,
+    rules: Mapping[Any, Callable[..., Any]] | None = None,
+    strict: bool = False,
+) -> Iterator[Profile]:
+    """Measure the block. The `Profile` is filled in when the block ends, however it ends.
+
+    Args:
+        models: one model, several, or a dictionary that names them. Any other module that the
+            block calls gets a tree of its own.
+        memory: track output shapes, tensors saved for backward, gradients, optimizer state and
+            the peak. It is slower.
+        calls: list each operator call, up to this many (True: 100,000).
+        trace: record each module call for a Chrome trace, up to this many (True: 100,000).
+        rules: formulas for this profile alone, keyed as for `patchprof.rule`.
+        strict: raise `UncountedError` at the end of the block if anything went uncounted.
+    """
+    recorder = Recorder(_by_label(models), rules=rules, calls=calls, trace=trace, memory=memory)
+    result = Profile.__new__(Profile)
+    recorder.start()
+    try:
+        yield result
+    finally:
+        recorder.stop()
+        vars(result).update(vars(snapshot(recorder)[0]))
+    if strict and result.uncounted:
+        raise UncountedError(result)
+
+
+def _by_label(given: tuple[Any, ...]) -> dict[str, Module]:
+    models = [model for model in given if model is not None]
+    if len(models) == 1 and isinstance(models[0], Mapping):
+        labelled = {str(label): model for label, model in models[0].items()}
+    elif len(models) == 1:
+        labelled = {"": models[0]}
+    else:
+        kinds = [type(model).__name__ for model in models]
+        repeats = [kinds[: position + 1].count(kind) for position, kind in enumerate(kinds)]
+        labels = [kind if n == 1 else f"{kind}#{n}" for kind, n in zip(kinds, repeats, strict=True)]
+        labelled = dict(zip(labels, models, strict=True))
+    for model in labelled.values():
+        check_model(model)
+    return labelled
+
+
+def check_model(model: object) -> None:
+    if not isinstance(model, Module):
+        got = f"the class {model.__name__}" if isinstance(model, type) else type(model).__name__
+        raise TypeError(f"the model must be a torch.nn.Module, not {got}")
+
+
+def scope(name: str) -> Any:
+    """Give code that is no module a row of its own. Works in ``with``, and as a decorator.
+
+    A module that is called inside the scope keeps its own row. With no profile live, this does
+    nothing.
+    """
+    if not isinstance(name, str) or not name:
+        raise TypeError(f'a scope needs a name, as in scope("sampling"); got {name!r}')
+    return _scope(name)
+
+
+@contextmanager
+def _scope(name: str) -> Iterator[None]:
+    if is_dynamo_compiling():
+        yield
+        return
+    token, stacks = object(), local.state.stacks
+    try:
+        for stack in stacks:
+            caller = stack.locate()
+            if caller.phase != BACKWARD:
+                node = stack.recorder.forest.scope(name, caller.node)
+                node.calls += 1
+                stack.push(token, None, node.slot(caller.phase))
+        yield
+    finally:
+        for stack in stacks:
+            stack.pop_through(token)

@@ -1,0 +1,63 @@
+"""What the Python call stack says where no hook does."""
+
+import sys
+from collections.abc import Iterator
+from functools import lru_cache
+from types import FrameType
+from typing import Any
+
+from torch.nn import Module
+
+from .tree import Forest, Node
+
+
+def frames(until: Any = None) -> Iterator[FrameType]:
+    """The callers, innermost first, up to one that runs the code `until`."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code is not until:
+        yield frame
+        frame = frame.f_back
+
+
+def receiver(frame: FrameType) -> Any:
+    """The ``self`` of a method, or of a closure inside one."""
+    code = frame.f_code
+    is_method = code.co_argcount and code.co_varnames[0] == "self"
+    return frame.f_locals.get("self") if is_method or "self" in code.co_freevars else None
+
+
+@lru_cache(maxsize=1024)
+def _source_files(kind: type) -> frozenset[str]:
+    bases = (base for base in kind.__mro__ if base is not Module and base is not object)
+    members = (member for base in bases for member in vars(base).values())
+    functions = (getattr(member, "__wrapped__", member) for member in members if callable(member))
+    return frozenset(f.__code__.co_filename for f in functions if hasattr(f, "__code__"))
+
+
+class MethodFinder:
+    """Finds the module whose method is running: ``model.forward(x)`` fires no hook."""
+
+    def __init__(self, forest: Forest) -> None:
+        self._forest = forest
+        self._classes = 0
+        self._files: frozenset[str] = frozenset()  # reading a frame's locals is slow, so few are
+
+    def find(self, until: Any = None) -> Node | None:
+        if self._classes != len(classes := self._forest.classes):
+            self._classes = len(classes)
+            self._files = frozenset[str]().union(*map(_source_files, tuple(classes)))
+        for frame in frames(until):
+            if frame.f_code.co_filename in self._files:
+                if node := self._forest.find(receiver(frame)):
+                    return node
+        return None
+
+
+def outermost_holder(module: Module) -> Module:
+    """The outermost module that holds `module` and is running a method, such as ``generate``."""
+    for frame in frames():
+        caller = receiver(frame) if frame.f_code.co_name != "__init__" else None
+        if isinstance(caller, Module) and caller is not module:
+            if any(member is module for member in caller.modules()):
+                module = caller
+    return module

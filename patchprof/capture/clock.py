@@ -1,0 +1,104 @@
+"""Time, with the profiler's own taken out."""
+
+from collections import deque
+from time import perf_counter
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+if TYPE_CHECKING:
+    from .tree import Slot
+
+
+class Overhead:
+    """The seconds that profiling has added to this process so far.
+
+    Each hook and wrapper times a part of itself and adds that, scaled up to the whole of it: the
+    rest is spent in torch on the way there, where no clock of ours can stand. So the estimate
+    follows the machine's speed and the state of its caches. ``benchmarks/overhead.py`` checks it.
+    """
+
+    __slots__ = ("seconds",)
+
+    def __init__(self) -> None:
+        self.seconds = 0.0
+
+
+overhead = Overhead()
+HOOK_SCALE, WRAPPER_SCALE, FALLBACK_SCALE = 2.0, 2.0, 2.0
+# A longer part was interrupted, or did unusual work, and says nothing about the rest.
+LONGEST_PART = 10e-6
+
+
+def charge(started: float, scale: float) -> None:
+    part = perf_counter() - started
+    overhead.seconds += part * scale if part < LONGEST_PART else part + LONGEST_PART * (scale - 1)
+
+
+class HostClock:
+    """Wall time less the overhead. It never runs backwards, so no interval is negative."""
+
+    __slots__ = ("last",)
+
+    def __init__(self) -> None:
+        self.last: Any = perf_counter() - overhead.seconds
+
+    def now(self) -> Any:
+        now = perf_counter() - overhead.seconds
+        if now > self.last:
+            self.last = now
+        return self.last
+
+    def add(self, slot: "Slot", start: Any, end: Any) -> None:
+        slot.seconds += end - start
+
+    def settle(self) -> None:
+        """Make every interval added so far show in its slot."""
+
+
+class DeviceClock(HostClock):
+    """Events in an accelerator's stream. Nothing waits for the device until `settle`."""
+
+    __slots__ = ("make_event", "pending")
+    MOST_PENDING = 4096  # beyond this, those that the device has passed are read and dropped
+
+    def __init__(self, make_event: Any) -> None:
+        self.make_event = make_event
+        self.pending: deque[tuple[Slot, Any, Any]] = deque()
+        self.now()
+
+    def now(self) -> Any:
+        self.last = event = self.make_event()
+        return event
+
+    def add(self, slot: "Slot", start: Any, end: Any) -> None:
+        self.pending.append((slot, start, end))
+        while len(self.pending) > self.MOST_PENDING and self.pending[0][2].query():
+            self._read_oldest()
+
+    def settle(self) -> None:
+        while self.pending:
+            self._read_oldest()
+
+    def _read_oldest(self) -> None:
+        slot, start, end = self.pending.popleft()
+        end.synchronize()  # only the first wait takes any time
+        slot.seconds += max(start.elapsed_time(end), 0.0) / 1000
+
+
+def clock_for(device: torch.device | None) -> HostClock:
+    """The clock for a model on `device`. With no device given, a GPU is used if one is in use."""
+    if device is None and torch.cuda.is_initialized():
+        device = torch.device("cuda")
+    accelerator = None if device is None or device.type in ("cpu", "meta") else device
+    if accelerator is None or not torch.accelerator.is_available():
+        return HostClock()
+    if accelerator.index is None:
+        accelerator = torch.device(accelerator.type, torch.accelerator.current_device_index())
+
+    def make_event() -> torch.Event:
+        event = torch.Event(accelerator, enable_timing=True)
+        event.record(torch.accelerator.current_stream(accelerator))
+        return event
+
+    return DeviceClock(make_event)

@@ -1,0 +1,205 @@
+"""The dispatch mode that sees whatever goes around the patches."""
+
+import sys
+from collections.abc import Callable
+from functools import cache
+from time import perf_counter
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch.overrides import has_torch_function
+
+from ..rules.lookup import NO_RULE, builtin_rule, operator_name
+from ..rules.tensors import has_values, tensors_in
+from . import callers, internals
+from .clock import FALLBACK_SCALE, charge
+from .internals import mode_count
+from .threads import Process, ThreadState, local
+
+if TYPE_CHECKING:
+    from .stack import Stack
+
+# These only run the functions that they are given, so it is those that are counted.
+_CONTROL_FLOW = frozenset(
+    f"higher_order::{name}"
+    for name in (
+        *("cond", "while_loop", "while_loop_stack_output", "map_impl", "scan", "associative_scan"),
+        *("invoke_subgraph", "hints_wrapper", "strict_mode", "switch"),
+    )
+)
+
+
+class _Route(NamedTuple):
+    name: str
+    kernel: Any
+    decompose: Any  # under inference mode, an operator that is only its parts arrives whole
+
+
+@cache
+def _route(operator: Any) -> _Route:
+    name = operator_name(internals.qualified_name(operator))
+    decompose = internals.decomposer(operator) if _needs_parts(name) else None
+    return _Route(name, internals.kernel_of(operator), decompose)
+
+
+def _needs_parts(name: str) -> bool:
+    return builtin_rule(name) is NO_RULE
+
+
+class Fallback(internals.UnwrappedMode):
+    def __init__(self, owner: ThreadState) -> None:
+        super().__init__()
+        self.owner = owner
+
+    def __torch_dispatch__(
+        self, operator: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        # Such a subclass does its work on the tensors inside it, and those calls come back here.
+        if types and any(hasattr(kind, "__tensor_flatten__") for kind in types):
+            return NotImplemented
+        thread = local.state
+        # torch carries the mode to threads that it runs itself, such as a GPU's backward thread.
+        stacks = thread.stacks or self.owner.stacks
+        name, kernel, decompose = _route(operator)
+        if thread.busy or not stacks or (mode_count() and internals.is_building_a_graph()):
+            result = _run(kernel, args, kwargs)
+            if not stacks:
+                kwargs[_Farewell] = _Farewell()
+            return result
+        if name in _CONTROL_FLOW:
+            return kernel(*(self._watching(a) if callable(a) else a for a in args), **kwargs)
+        if decompose and not _is_special(name, args, stacks):
+            return _run(self._watching(decompose), args, kwargs)
+        try:
+            thread.busy = True
+            result = _run(kernel, args, kwargs)
+            started = perf_counter()
+            if not _is_rehearsal(result):
+                with internals.without_torch_function():
+                    _report(thread, stacks, name, args, kwargs, result)
+            charge(started, FALLBACK_SCALE)
+            return result
+        finally:
+            thread.busy = False
+
+    def _watching(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """torch takes a mode off the stack while it handles a call. This puts it back."""
+
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            _rearrange(add=self)
+            try:
+                return function(*args, **kwargs)
+            finally:
+                _rearrange(add=None)
+
+        return watched
+
+
+def _run(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if not has_torch_function(args):
+        return kernel(*args, **kwargs)
+    with internals.without_torch_function():  # it has had its turn, above the dispatcher
+        return kernel(*args, **kwargs)
+
+
+def _report(thread: ThreadState, stacks: tuple["Stack", ...], name: str, *call: Any) -> None:
+    for stack in stacks:
+        if stack.watcher:
+            stack.watcher.kernel(*call)
+        if thread.held is None:
+            stack.record(name, *call)
+    if thread.held is not None:
+        thread.held.append((name, *call))
+
+
+def _is_special(name: str, args: tuple[Any, ...], stacks: tuple["Stack", ...]) -> bool:
+    """Whether an operator must stay whole: it has a kernel or a user's rule for this case."""
+    is_repriced = any(name in stack.recorder.rules for stack in stacks)
+    return is_repriced or any(tensor.is_nested for tensor in tensors_in(args))
+
+
+def _is_rehearsal(result: Any) -> bool:
+    if not mode_count() or all(map(has_values, tensors_in(result))):
+        return False
+    return any(map(internals.is_sharding_rehearsal, callers.frames()))
+
+
+class _Farewell:
+    """Takes the fallback off this thread when it is freed.
+
+    A stop cannot reach another thread's modes, and torch puts a mode back after its handler
+    returns. The handler's keyword arguments are freed only after that, so this travels in them.
+    """
+
+    def __del__(self) -> None:
+        settle()
+
+
+def _rearrange(add: Fallback | None) -> None:
+    """Remove any fallback, and put `add` beneath the user's modes, so that they see no change."""
+    modes = [internals.pop_mode(None) for _ in range(mode_count())]
+    for mode in (add, *(mode for mode in reversed(modes) if not isinstance(mode, Fallback))):
+        if mode is not None:
+            internals.push_mode(mode)
+
+
+def settle() -> None:
+    """Have the fallback on this thread exactly when a recorder is watching it."""
+    thread = local.state
+    modes = map(internals.mode_at, range(mode_count()))
+    present = next((mode for mode in modes if isinstance(mode, Fallback)), None)
+    if present is None and thread.stacks and not thread.busy:
+        thread.fallback = thread.fallback or Fallback(thread)
+        _rearrange(add=thread.fallback)
+    elif present is not None and not (thread.stacks or present.owner.stacks):
+        _rearrange(add=None)
+
+
+def attach(stack: "Stack") -> None:
+    thread = stack.thread
+    with Process.lock:
+        if stack.recorder.is_live and stack not in thread.stacks:
+            thread.stacks += (stack,)
+            thread.careful += stack.recorder.memory is not None
+            stack.recorder.attached.add(stack)
+    settle()
+
+
+def detach(stack: "Stack") -> None:
+    thread = stack.thread
+    with Process.lock:
+        if stack in thread.stacks:
+            thread.stacks = tuple(other for other in thread.stacks if other is not stack)
+            thread.careful -= stack.recorder.memory is not None
+            stack.recorder.attached.discard(stack)
+    settle()
+
+
+def watch_backward(run: Callable[..., Any], outputs: Any, *args: Any, **kwargs: Any) -> Any:
+    """Run a backward pass as an entry on the stack of each recorder that knows this thread."""
+    thread = local.state
+    stacks = [stack for recorder in Process.recorders if (stack := recorder.local.stack)]
+    if thread.busy or not stacks or torch.compiler.is_compiling():
+        return run(outputs, *args, **kwargs)
+    depths = [stack.recorder.begin_backward(stack, outputs) for stack in stacks]
+    try:
+        thread.careful += 1
+        return run(outputs, *args, **kwargs)
+    finally:
+        thread.careful -= 1
+        for stack, depth in zip(stacks, depths, strict=True):
+            while len(stack.entries) > depth:
+                stack.pop()
+        settle()  # the engine restores the modes that it began with, even after a stop
+
+
+BACKWARD_CODE = watch_backward.__code__
+_ENGINE_CODE = getattr(*internals.RUN_BACKWARD).__code__
+
+
+def was_called_by_python() -> bool:
+    """Whether the operator being recorded in a backward pass came from Python, not the engine."""
+    frame: Any = sys._getframe(1)
+    while frame is not None and frame.f_globals.get("__package__") == __package__:
+        frame = frame.f_back
+    return frame is not None and frame.f_code is not _ENGINE_CODE

@@ -1,0 +1,173 @@
+"""The hooks that tell a recorder which module or optimizer is running.
+
+They are torch's global hooks. A hook on a module itself would be refused by TorchScript, travel
+into copies and pickles, and turn the transformer's fast path off.
+"""
+
+import functools
+from collections.abc import Callable
+from sys import _getframe
+from time import perf_counter
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+from torch.compiler import is_dynamo_compiling
+from torch.nn import Module
+from torch.nn.modules import module as torch_module
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from ..results.records import BACKWARD, FORWARD, OPTIMIZER, RECOMPUTE
+from . import callers, fallback, internals
+from .backward import LONG_PAGE, graph_nodes
+from .clock import HOOK_SCALE, charge
+from .internals import identity
+from .patching import Site, Swap
+from .stack import Stack, has_finished
+from .tree import Node
+
+if TYPE_CHECKING:
+    from .recorder import Recorder
+
+
+def register_hooks(recorder: "Recorder", on_stop: Callable[[Callable[[], None]], Any]) -> None:
+    before, after = _module_hooks(recorder)
+    before_step, after_step = _optimizer_hooks(recorder)
+    # A post hook without its pre hook is ignored, so it is the first in and the last out.
+    on_stop(torch_module.register_module_forward_hook(after, always_call=True).remove)
+    on_stop(torch_module.register_module_forward_pre_hook(before).remove)
+    on_stop(torch_module.register_module_module_registration_hook(recorder.forest.graft).remove)
+    on_stop(register_optimizer_step_post_hook(after_step).remove)
+    on_stop(register_optimizer_step_pre_hook(before_step).remove)
+
+
+def _module_hooks(recorder: "Recorder") -> tuple[Callable[..., None], Callable[..., None]]:
+    find, local = recorder.forest.index.get, recorder.local
+
+    def before(module: Module, args: Any) -> None:
+        if is_dynamo_compiling():
+            return
+        started = perf_counter()
+        node, stack = find(id(identity(module))), local.stack
+        top = stack and stack.slot
+        if node and top and top.phase is FORWARD and not (node.places or has_finished(stack.frame)):
+            node.calls += 1
+            stack.push(module, _getframe(1), node.slots.get(FORWARD) or node.slot(FORWARD))
+        elif node or (stack and not stack.is_guest):
+            enter(recorder.stack(), module, node, _getframe(1))
+        charge(started, HOOK_SCALE)
+
+    def after(module: Module, args: Any, result: Any) -> None:
+        if is_dynamo_compiling():
+            return
+        started = perf_counter()
+        stack = local.stack
+        if stack and (stack.token is module or _is_under_stale_entries(stack, module)):
+            if stack.watcher:
+                stack.watcher.result(stack, result)
+            stack.pop()
+            if stack.ledger.page.owners:
+                _hand_notes_to_graph(stack, result)
+        charge(started, HOOK_SCALE)
+
+    return before, after
+
+
+def enter(stack: Stack, module: Module, node: Node | None, frame: FrameType | None) -> None:
+    """Begin a module's call, in every case but that of a child under its running parent."""
+    recorder, caller = stack.recorder, stack.locate()
+    is_recomputed = caller.phase in (RECOMPUTE, BACKWARD)
+    if node is None and not (caller.node.in_model or is_recomputed):
+        node = recorder.adopt(module)
+    if node is None:
+        return  # it is in no tree, so it counts for its caller
+    if stack.is_guest and not _is_in_model(stack) and frame:
+        stack.inputs = graph_nodes(internals.call_inputs(frame))
+    node = node.place_under(caller.node)
+    node.calls += not is_recomputed
+    stack.push(module, frame, node.slot(RECOMPUTE if is_recomputed else FORWARD))
+
+
+def enter_running_modules(stack: Stack) -> None:
+    """A profile may start inside its model's call, as the DeepSpeed engine's does."""
+    for frame in reversed([f for f in callers.frames() if f.f_code is internals.MODULE_CALL]):
+        module = callers.receiver(frame)
+        if node := stack.recorder.forest.find(module):
+            enter(stack, module, node, frame)
+
+
+def _is_under_stale_entries(stack: Stack, module: Module) -> bool:
+    stack.heal()
+    return stack.token is module
+
+
+def _is_in_model(stack: Stack) -> bool:
+    return bool(stack.slot and stack.slot.firm and stack.slot.node.in_model)
+
+
+def _hand_notes_to_graph(stack: Stack, result: Any) -> None:
+    slot = stack.slot
+    if not (slot and slot.firm and slot.node.in_model):
+        if stack.is_guest:
+            stack.ledger.label(result, stack.inputs, stack.recorder.key)
+            stack.inputs = []
+        stack.ledger.close_page(result, always=True)
+    elif len(stack.ledger.page.owners) > LONG_PAGE and not stack.is_guest:
+        stack.ledger.close_page(result, always=False)
+
+
+def _optimizer_hooks(recorder: "Recorder") -> tuple[Callable[..., Any], Callable[..., None]]:
+    def before(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        stack = recorder.local.stack
+        if is_dynamo_compiling() or not stack:
+            return None
+        stack.heal()
+        caller = stack.slot
+        node = caller.node if caller and caller.phase != BACKWARD else recorder.forest.outside
+        stack.push(optimizer, _getframe(1), node.slot(OPTIMIZER))
+        if callable(closure := kwargs.get("closure")):
+            return args, kwargs | {"closure": _outside_the_step(stack, closure, caller)}
+        if len(args) > 1 and callable(args[1]):
+            return (args[0], _outside_the_step(stack, args[1], caller), *args[2:]), kwargs
+        return None
+
+    def after(optimizer: Any, args: Any, kwargs: Any) -> None:
+        if not is_dynamo_compiling() and (stack := recorder.local.stack):
+            if stack.watcher:
+                stack.watcher.optimizer(optimizer)
+            stack.pop_through(optimizer)
+
+    return before, after
+
+
+def _outside_the_step(stack: Stack, closure: Callable[..., Any], slot: Any) -> Callable[..., Any]:
+    """A closure's forward and backward run inside ``step``, and are not the optimizer's work."""
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        stack.push(run, None, slot)
+        try:
+            return closure(*args, **kwargs)
+        finally:
+            stack.pop_through(run)
+
+    return run
+
+
+def _has_others_global_hooks() -> bool:
+    hooks = (hook for registry in internals.GLOBAL_HOOKS for hook in list(registry.values()))
+    return any(getattr(hook, "__module__", None) != __name__ for hook in hooks)
+
+
+def _sites() -> list[Site]:
+    run_backward, any_hook = getattr(*internals.RUN_BACKWARD), getattr(*internals.ANY_GLOBAL_HOOK)
+    watched = functools.partial(fallback.watch_backward, run_backward)
+    return [
+        Site(*internals.RUN_BACKWARD, run_backward, watched),  # torch has no hook for backward
+        # A compiled module warns of global hooks, and should not of ours.
+        Site(*internals.ANY_GLOBAL_HOOK, any_hook, _has_others_global_hooks),
+    ]
+
+
+SHARED = Swap(_sites)

@@ -1,0 +1,200 @@
+"""Every private name of torch that patchprof uses. A new torch release is checked here."""
+
+import importlib
+from collections.abc import Iterator
+from operator import attrgetter, methodcaller
+from types import FrameType
+from typing import Any
+
+import torch
+
+SUPPORTED = "2.13 and 2.14"
+
+
+def require(path: str) -> Any:
+    """The object at ``module:attribute``, or an error that names the torch release."""
+    module, _, attribute = path.partition(":")
+    try:
+        found = importlib.import_module(module)
+        return attrgetter(attribute)(found) if attribute else found
+    except (ImportError, AttributeError) as error:
+        raise ImportError(
+            f"patchprof needs {path.replace(':', '.')}, which torch {torch.__version__} lacks;"
+            f" it supports torch {SUPPORTED}"
+        ) from error
+
+
+def _owner_and_name(path: str) -> tuple[Any, str]:
+    require(path)
+    module, _, name = path.partition(":")
+    return require(module), name
+
+
+# Where builtins live
+TORCH_FUNCTIONS = require("torch:_C._VariableFunctions")
+TORCH_FUNCTIONS_ALIAS = require("torch:_VF")
+NN_FUNCTIONS = require("torch:_C._nn")
+TENSOR_BASE = require("torch:_C.TensorBase")
+
+# Dispatch modes
+DispatchMode: Any = require("torch.utils._python_dispatch:TorchDispatchMode")
+HigherOrderOperator = require("torch._ops:HigherOrderOperator")
+mode_count = require("torch:_C._len_torch_dispatch_stack")
+mode_at = require("torch:_C._get_dispatch_stack_at")
+push_mode = require("torch:_C._push_on_torch_dispatch_stack")
+pop_mode = require("torch:_C._pop_torch_dispatch_stack")
+_mode_of_kind = require("torch:_C._get_dispatch_mode")
+_MODE_KINDS = require("torch:_C._TorchDispatchModeKey")
+_KEYS = require("torch:_C.DispatchKey")
+_KeySet = require("torch:_C.DispatchKeySet")
+_ExcludeKeys = require("torch:_C._ExcludeDispatchKeyGuard")
+_has_kernel = require("torch:_C._dispatch_has_kernel_for_dispatch_key")
+_NO_DISPATCH = require("torch:_C._disabled_torch_dispatch_impl")
+
+# Other things that come between a call and its kernel
+function_mode_is_on = require("torch:_C._is_torch_function_mode_enabled")
+transforms_are_on = require("torch:_C._are_functorch_transforms_active")
+jit_is_tracing = require("torch:_C._is_tracing")
+without_torch_function = require("torch:_C.DisableTorchFunction")
+skips_torch_function = require("torch:_C._peek_should_skip_torch_function")
+saved_tensor_hooks = require("torch:_C._autograd._top_saved_tensors_default_hooks")
+_NO_FUNCTION = require("torch:_C._disabled_torch_function_impl")
+
+# Autograd
+running_node = require("torch:_C._current_autograd_node")
+next_sequence_number = require("torch:_C._autograd._get_sequence_nr")
+sequence_number = methodcaller("_sequence_nr")
+RUN_BACKWARD = _owner_and_name("torch.autograd:_engine_run_backward")
+
+# Modules. A replica shares its original's hooks, so that dictionary is a module's identity.
+identity = attrgetter("_forward_hooks")
+children = attrgetter("_modules")
+parameters = attrgetter("_parameters")
+buffers = attrgetter("_buffers")
+MODULE_CALL = require("torch.nn:Module._call_impl").__code__
+ANY_GLOBAL_HOOK = _owner_and_name("torch.nn.modules.module:_has_any_global_hook")
+GLOBAL_HOOKS = [
+    require(f"torch.nn.modules.module:_global_{kind}hooks")
+    for kind in ("forward_", "forward_pre_", "backward_", "backward_pre_")
+]
+
+
+class UnwrappedMode(DispatchMode):
+    """A dispatch mode whose handler torch does not wrap in a costly guard against Dynamo."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+def mode_blinder() -> Any:
+    """A reusable context in which no call reaches a dispatch mode."""
+    return _ExcludeKeys(_KeySet(_KEYS.Python) | _KeySet(_KEYS.PythonTLSSnapshot))
+
+
+def is_building_a_graph() -> bool:
+    """Whether operators are being traced (export, make_fx) and not run."""
+    return _mode_of_kind(_MODE_KINDS.PROXY) is not None or (
+        _mode_of_kind(_MODE_KINDS.FAKE) is not None and torch.compiler.is_exporting()
+    )
+
+
+def is_sharding_rehearsal(frame: FrameType) -> bool:
+    """DTensor tries each operator on fake global shapes before it does the work."""
+    return frame.f_globals.get("__name__") == "torch.distributed.tensor._sharding_prop"
+
+
+def is_recomputation(frame: FrameType) -> bool:
+    """The frame in which non-reentrant checkpointing runs its function again."""
+    return frame.f_code.co_name == "recompute_fn"
+
+
+def intercepts_calls(kind: type) -> bool:
+    """Whether an argument of this type changes what a torch function does."""
+    return (
+        getattr(kind, "__torch_function__", _NO_FUNCTION) is not _NO_FUNCTION
+        or getattr(kind, "__torch_dispatch__", _NO_DISPATCH) is not _NO_DISPATCH
+        or issubclass(kind, torch.SymInt | torch.SymFloat)
+    )
+
+
+def qualified_name(operator: Any) -> str:
+    if isinstance(operator, HigherOrderOperator):
+        return f"higher_order::{operator.name()}"
+    return operator._schema.name
+
+
+def kernel_of(operator: Any) -> Any:
+    """The operator's builtin, without the Python frame around it."""
+    return operator._op if type(operator).__name__ == "OpOverload" else operator
+
+
+def decomposer(operator: Any) -> Any:
+    """A function that runs an operator through its parts, if that is all there is to it."""
+    if isinstance(operator, HigherOrderOperator) or operator.namespace == "prim":
+        return None
+    try:
+        composite, *own_kernels = (
+            _has_kernel(operator.name(), key)
+            for key in ("CompositeImplicitAutograd", "CPU", "CUDA", "CompositeExplicitAutograd")
+        )
+    except RuntimeError:  # known to TorchScript only
+        return None
+    if not composite or any(own_kernels):
+        return None
+    return lambda *args, **kwargs: operator._op_dk(_KEYS.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def call_inputs(hook_caller: FrameType) -> Any:
+    """The arguments of the module call that is running a hook. Hooks get no keyword arguments."""
+    return [hook_caller.f_locals.get(name) for name in ("args", "kwargs")]
+
+
+def saved_tensors(graph_node: Any) -> Iterator[torch.Tensor]:
+    """What an autograd node keeps for backward, read without running any unpack hook."""
+    for name in dir(graph_node):
+        if name.startswith("_raw_saved_"):
+            try:
+                saved = getattr(graph_node, name)
+            except RuntimeError:  # already freed
+                continue
+            for slot in saved if isinstance(saved, tuple) else (saved,):
+                if isinstance(data := getattr(slot, "data", None), torch.Tensor):
+                    yield data
+
+
+def local_shard(tensor: torch.Tensor) -> torch.Tensor:
+    """The part of a DTensor, or of a weight that ZeRO-3 partitions, that this rank holds."""
+    shard = getattr(tensor, "_local_tensor", None)
+    shard = getattr(tensor, "ds_tensor", None) if shard is None else shard
+    return tensor if shard is None else shard
+
+
+def storage_key(storage: torch.UntypedStorage) -> int:
+    return storage._cdata
+
+
+def force_eager() -> Any:
+    """Make compiled code run eagerly, and return the function that undoes it."""
+    frames = require("torch._dynamo.eval_frame")
+    # torch.compiler.set_stance refuses to run inside a compiled function.
+    before, eager = frames._stance, require("torch._dynamo.eval_frame:DynamoStance")("force_eager")
+    frames._stance = eager
+
+    def undo() -> None:
+        if frames._stance is eager:
+            frames._stance = before
+
+    return undo
+
+
+def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """The indices and values of a sparse tensor, without a copy."""
+    tensor = tensor.detach()
+    if tensor.is_sparse:
+        return tensor._indices(), tensor._values()
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return tensor.crow_indices(), tensor.col_indices(), tensor.values()
+    return tensor.ccol_indices(), tensor.row_indices(), tensor.values()

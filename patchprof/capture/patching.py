@@ -1,0 +1,117 @@
+"""Swapping names for stand-ins, and putting the very same objects back."""
+
+import functools
+from collections.abc import Callable, Iterable
+from types import BuiltinFunctionType, MethodDescriptorType
+from typing import Any, NamedTuple
+
+import torch
+
+from ..rules.lookup import operator_name
+from ..rules.registry import RULES
+from . import internals
+from .threads import Process
+from .wrappers import wrap
+
+_INHERITED = object()
+
+
+class Site(NamedTuple):
+    owner: Any
+    attribute: str
+    original: Any
+    stand_in: Any
+
+
+class Swap:
+    """A set of replacements. Enabling nests, and the last disable undoes it."""
+
+    def __init__(self, sites: Callable[[], Iterable[Site]]) -> None:
+        self._sites = sites
+        self._users = 0
+        self._swapped: list[tuple[Any, str, Any, Any]] = []
+
+    def enable(self) -> None:
+        with Process.lock:
+            self._users += 1
+            if self._users > 1:
+                return
+            for owner, attribute, original, stand_in in self._sites():
+                own = vars(owner).get(attribute, _INHERITED)
+                if own is original or own is _INHERITED:  # anything else is someone's patch
+                    self._swapped.append((owner, attribute, own, stand_in))
+                    setattr(owner, attribute, stand_in)
+
+    def disable(self) -> None:
+        with Process.lock:
+            self._users = max(self._users - 1, 0)
+            while self._swapped and not self._users:
+                owner, attribute, own, stand_in = self._swapped[-1]
+                if vars(owner).get(attribute) is stand_in:
+                    if own is _INHERITED:
+                        delattr(owner, attribute)
+                    else:
+                        setattr(owner, attribute, own)
+                self._swapped.pop()
+
+
+def _is_worth_patching(name: str) -> bool:
+    """The rest are rare, or make tensors from nothing, and the fallback prices them as well."""
+    return name in RULES and RULES[name].kind not in ("creation", "bookkeeping") and name[0] != "_"
+
+
+def _sites(owner: Any, members: dict[str, Any], wanted: Callable[[str], bool]) -> list[Site]:
+    """Only builtins are patched. torch's Python functions end in them, and keep their identity."""
+    return [
+        Site(owner, attribute, member, wrap(member, name))
+        for attribute, member in list(members.items())
+        if type(member) in (BuiltinFunctionType, MethodDescriptorType)
+        and wanted(name := operator_name(member.__name__))
+    ]
+
+
+def function_sites(wanted: Callable[[str], bool] = _is_worth_patching) -> list[Site]:
+    spaces = (torch, torch.nn.functional, internals.NN_FUNCTIONS, torch.linalg, torch.special)
+    sites = [site for space in spaces for site in _sites(space, vars(space), wanted)]
+    # Python functions of the same name, such as torch.einsum, reach their builtins through here.
+    hidden = {n: getattr(internals.TORCH_FUNCTIONS, n) for n in dir(internals.TORCH_FUNCTIONS)}
+    return sites + _sites(internals.TORCH_FUNCTIONS_ALIAS, hidden, wanted)
+
+
+def method_sites(wanted: Callable[[str], bool] = _is_worth_patching) -> list[Site]:
+    return _sites(torch.Tensor, {**vars(internals.TENSOR_BASE), **vars(torch.Tensor)}, wanted)
+
+
+@functools.cache
+def swap_for(name: str) -> Swap:
+    """The patches for an operator that has a user's rule and would otherwise have none."""
+    if _is_worth_patching(name) or "::" in name:
+        return Swap(list)
+    return Swap(functools.cache(lambda: function_sites(name.__eq__) + method_sites(name.__eq__)))
+
+
+FUNCTIONS = Swap(functools.cache(function_sites))
+METHODS = Swap(functools.cache(method_sites))
+
+
+def enable_functional_hooks() -> None:
+    """Swap the builtins of ``torch`` and ``torch.nn.functional`` for wrappers that price calls.
+
+    A profile does this itself. Calls nest, and the wrappers count only while a profile is live.
+    """
+    FUNCTIONS.enable()
+
+
+def disable_functional_hooks() -> None:
+    """Undo one `enable_functional_hooks`. The last one puts the original objects back."""
+    FUNCTIONS.disable()
+
+
+def enable_tensor_hooks() -> None:
+    """As `enable_functional_hooks`, for the methods and operators of ``torch.Tensor``."""
+    METHODS.enable()
+
+
+def disable_tensor_hooks() -> None:
+    """Undo one `enable_tensor_hooks`. The last one puts the original objects back."""
+    METHODS.disable()

@@ -1,0 +1,168 @@
+"""One thread's running modules, and the record of each operator against the one on top."""
+
+import threading
+from gc import is_tracked
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+from ..results.records import BACKWARD, FORWARD, RECOMPUTE
+from . import callers, fallback, internals
+from .backward import Ledger
+from .internals import next_sequence_number
+from .threads import local
+from .tree import Node, Slot
+
+if TYPE_CHECKING:
+    from .recorder import Recorder
+
+# CPython hands a frame to the collector only once it has finished. No hook runs on Ctrl-C, so this
+# is how an entry is found to be stale.
+has_finished = is_tracked
+
+
+class Stack:
+    __slots__ = (
+        *("recorder", "clock", "outside", "thread", "ident", "is_guest", "ledger", "inputs"),
+        *("entries", "token", "frame", "slot", "muted", "watcher", "flops", "started"),
+    )
+
+    def __init__(self, recorder: "Recorder", is_guest: bool) -> None:
+        self.recorder, self.clock, self.outside = recorder, recorder.clock, recorder.forest.outside
+        self.thread, self.ident = local.state, threading.get_ident()
+        # A guest is a thread other than the one that started the profile. It is watched only while
+        # it runs a known module, so that the rest of its work is left alone.
+        self.is_guest = is_guest
+        self.ledger = Ledger()
+        self.inputs: list[Any] = []  # the graph nodes at which a guest's work began
+        self.entries: list[tuple[Any, FrameType | None, Slot | None]] = []  # what lies beneath
+        self.token: Any = None  # what is running: a module, an optimizer or a scope
+        self.frame: FrameType | None = None  # one that lasts as long as it does
+        self.slot: Slot | None = None
+        self.muted = 0  # inside a method that a user's rule prices as a whole
+        self.watcher = recorder.watcher
+        self.flops = 0  # this and the next are the watcher's
+        self.started: list[tuple[float, int]] = []
+
+    def push(self, token: Any, frame: FrameType | None, slot: Slot | None) -> None:
+        if self.is_guest and not self.entries:
+            fallback.attach(self)
+        self.entries.append((self.token, self.frame, self.slot))
+        self.token, self.frame = token, frame
+        if self.watcher:
+            self.watcher.entry(self)
+        self.move(slot, self.clock.now())
+
+    def pop(self, now: Any = None) -> None:
+        if self.watcher:
+            self.watcher.exit(self)
+        self.token, self.frame, slot = self.entries.pop()
+        self.move(slot, self.clock.now() if now is None else now)
+        if self.is_guest and not self.entries:
+            fallback.detach(self)
+
+    def pop_through(self, token: Any) -> None:
+        """Leave `token`, and whatever was left running above it."""
+        if self.token is token or any(entry[0] is token for entry in self.entries):
+            while self.token is not token:
+                self.pop(self.clock.last)
+            self.pop()
+
+    def heal(self) -> None:
+        while has_finished(self.frame):
+            self.pop(self.clock.last)  # the last moment at which it is known to have been running
+
+    def move(self, slot: Slot | None, now: Any) -> None:
+        """From now on, time and new graph nodes belong to `slot`."""
+        old, self.slot = self.slot, slot
+        number = next_sequence_number()
+        if number != self.ledger.number:
+            self.note(old.node if old else self.outside, number)
+        while slot:
+            slot.active += 1
+            if slot.active > 1:
+                break
+            slot.since, slot = now, slot.parent
+        while old:
+            old.active -= 1
+            if old.active:
+                break
+            self.clock.add(old, old.since, now)
+            old = old.parent
+
+    def note(self, owner: Node, number: int) -> None:
+        if threading.get_ident() == self.ident:  # autograd's device threads borrow this stack
+            self.ledger.note(owner, number)
+
+    def record(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
+        if self.muted:
+            return
+        slot = self.slot
+        if slot is None or not slot.firm or has_finished(self.frame):
+            slot = self.locate(claim=True)
+        cell = slot.cells.get(name) or self.recorder.open_cell(slot, name, result)
+        cell.calls += 1
+        rule, flops, macs = cell.rule, 0, 0
+        try:
+            if rule.price:
+                if kwargs:
+                    flops, macs = rule.apply(result, args, kwargs)
+                else:
+                    flops, macs = rule.price(result, *args[: rule.arity])
+                if type(flops) is not int:
+                    flops, macs = _settled(flops), _settled(macs)
+                cell.flops += flops
+                cell.macs += macs
+            if rule.traffic:
+                moved = rule.traffic(result, args)
+                cell.bytes += moved if type(moved) is int else _settled(moved)
+        except Exception as error:
+            cell.failed += 1
+            self.recorder.reasons.setdefault(name, f"its rule raised {_describe(error)}")
+        if self.watcher:
+            self.watcher.call(self, slot, name, (args, kwargs), result, flops, macs)
+
+    def locate(self, *, claim: bool = False) -> Slot:
+        """Where work belongs right now. `claim` also gives it the graph nodes just made."""
+        self.heal()
+        slot = self.slot
+        if slot and slot.firm:
+            return slot
+        graph_node = internals.running_node()
+        if graph_node is None:
+            node = self.recorder.methods.find() or (slot.node if slot else self.outside)
+            found = node.slot(FORWARD)
+        else:
+            found = self._locate_in_backward(graph_node)
+        if claim and (number := next_sequence_number()) != self.ledger.number:
+            self.note(found.node, number)
+        if graph_node is not None and found is not slot and self.token is BACKWARD:
+            self.move(found, self.clock.now())
+        return found
+
+    def _locate_in_backward(self, graph_node: Any) -> Slot:
+        engine = fallback.BACKWARD_CODE
+        if fallback.was_called_by_python():
+            is_checkpoint = "Checkpoint" in graph_node.name()
+            if is_checkpoint or any(map(internals.is_recomputation, callers.frames(engine))):
+                node = self.recorder.methods.find(engine) or self.owner_of(graph_node)
+                return node.slot(RECOMPUTE)
+        return self.owner_of(graph_node).slot(BACKWARD)
+
+    def owner_of(self, graph_node: Any) -> Node:
+        recorder = self.recorder
+        owner = graph_node.metadata.get(recorder.key) if recorder.has_guests else None
+        owner = owner or self.ledger.owner(graph_node)
+        if owner is None and hasattr(graph_node, "variable"):  # it accumulates a leaf's gradient
+            owner = recorder.holder_of(graph_node.variable)
+        if owner is None and self.is_guest:
+            owner = recorder.home.ledger.owner(graph_node)
+        return owner or self.outside
+
+
+def _settled(count: Any) -> int:
+    """A count as an int. A symbolic one gives its hint, since forcing it would add a guard."""
+    return int(count.node.hint if hasattr(count, "node") else count)
+
+
+def _describe(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}".splitlines()[0][:200]

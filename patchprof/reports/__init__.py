@@ -1,0 +1,1 @@
+"""A profile in, text out. Nothing here imports torch."""

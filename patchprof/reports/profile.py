@@ -1,0 +1,5 @@
+from ..results.measurements import Measurements
+
+
+class Profile(Measurements):
+    pass

@@ -1,0 +1,177 @@
+"""The data of a profile, and the questions that it answers."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from . import names
+from .records import (
+    BUFFER,
+    COLLECTIVE,
+    CONVENTIONS,
+    FROZEN,
+    PHASES,
+    TRAINABLE,
+    Call,
+    Memory,
+    Operator,
+    Rank,
+    Row,
+    Span,
+    Weight,
+    Work,
+)
+from .rows import MAKERS
+from .totals import flops_of
+
+
+@dataclass(repr=False)
+class Measurements:
+    """Names and numbers only: no tensor or module is kept.
+
+    Wherever a method takes `module`, it is a dotted name and includes the module's children.
+    ``""`` is the model, and None is everything that ran in the block.
+    """
+
+    modules: tuple[Row, ...]  # the trees, parents before children
+    operators: dict[str, Operator]
+    torch_version: str
+    device: str
+    timed: bool  # False on meta and fake tensors
+    peak_bytes: int | None  # None unless memory was tracked
+    calls: tuple[Call, ...]
+    spans: tuple[Span, ...]
+    notes: tuple[str, ...]  # assumptions and limits that a reader must know
+    rank: int | None
+    ranks: tuple[Rank, ...] = field(default_factory=tuple)  # only in a merged profile
+
+    def macs(
+        self, module: str | None = None, *, phase: str | None = None, op: str | None = None
+    ) -> int:
+        """Multiply-accumulates."""
+        return sum(work.macs for work in self._work(module, phase, op))
+
+    def flops(
+        self,
+        module: str | None = None,
+        *,
+        phase: str | None = None,
+        op: str | None = None,
+        convention: str = "all",
+    ) -> int:
+        """Floating-point operations, by the convention "all", "matmul" or "deepspeed"."""
+        names.check("convention", convention, CONVENTIONS)
+        chosen = self._work(module, phase, op)
+        return sum(flops_of(work, self.operators[work.op], convention) for work in chosen)
+
+    def bytes_moved(
+        self, module: str | None = None, *, phase: str | None = None, op: str | None = None
+    ) -> int:
+        """An estimate of memory traffic: each operator reads its inputs and writes its outputs."""
+        chosen = self._work(module, phase, op)
+        return sum(work.bytes for work in chosen if self.operators[work.op].kind != COLLECTIVE)
+
+    def params(
+        self, module: str | None = None, *, trainable: bool | None = None, local: bool = False
+    ) -> int:
+        """Parameter elements, a tied one once. `local` counts only this rank's shards."""
+        roles = {None: (TRAINABLE, FROZEN), True: (TRAINABLE,), False: (FROZEN,)}[trainable]
+        weights = [weight for weight in self._weights(module) if weight.role in roles]
+        return sum(weight.local if local else weight.whole for weight in weights)
+
+    def seconds(self, module: str | None = None, *, phase: str | None = None) -> float | None:
+        """Time, less the profiler's own. None where time means nothing."""
+        phases = self._phases(phase)
+        roots = self.walk(depth=0) if module is None else [self[module]]
+        total = sum(row.seconds.get(name, 0.0) for row in roots for name in phases)
+        return total if self.timed else None
+
+    def memory(self, module: str | None = None) -> Memory:
+        """Bytes by use. Beyond weights and buffers, it needs ``profile(memory=True)``."""
+        weights, rows = self._weights(module), list(self.walk(module))
+        held = [sum(w.bytes for w in weights if w.role == r) for r in (TRAINABLE, FROZEN, BUFFER)]
+        if self.peak_bytes is None:
+            return Memory(held[0], held[1], held[2], None, None, None, None, None)
+        return Memory(
+            held[0],
+            held[1],
+            held[2],
+            gradients=sum(weight.gradient_bytes for weight in weights),
+            optimizer_state=sum(weight.state_bytes for weight in weights),
+            activations=sum(row.activation_bytes for row in rows),
+            saved=sum(row.saved_bytes for row in rows),
+            peak=self.peak_bytes if module is None else None,
+        )
+
+    @property
+    def uncounted(self) -> dict[str, int]:
+        """Calls that could not be priced, by operator. ``operators[name].reason`` says why."""
+        calls: Counter[str] = Counter()
+        for work in self._work(None, None, None):
+            calls[work.op] += work.uncounted
+        return {op: number for op, number in calls.most_common() if number}
+
+    @property
+    def collectives(self) -> dict[str, dict[str, int]]:
+        """Communication between ranks, by kind: its ``calls`` and ``bytes``."""
+        found: dict[str, dict[str, int]] = {}
+        for work in self._work(None, None, None):
+            if self.operators[work.op].kind == COLLECTIVE:
+                entry = found.setdefault(work.op, {"calls": 0, "bytes": 0})
+                entry["calls"] += work.calls
+                entry["bytes"] += work.bytes
+        return found
+
+    def __getitem__(self, module: str) -> Row:
+        return self.modules[self._position(module)]
+
+    def __contains__(self, module: object) -> bool:
+        return module in self._positions
+
+    def __iter__(self) -> Iterator[Row]:
+        return iter(self.modules)
+
+    def walk(self, module: str | None = None, *, depth: int | None = None) -> Iterator[Row]:
+        """A module's row, then those of its descendants down to `depth` levels below it."""
+        rows, top = self.modules, 0
+        if module is not None:
+            start = self._position(module)
+            end, top = start + 1, rows[start].depth
+            while end < len(rows) and rows[end].depth > top:
+                end += 1
+            rows = rows[start:end]
+        return (row for row in rows if depth is None or row.depth - top <= depth)
+
+    def rows(
+        self, by: str = "module", *, phase: str | None = None, convention: str = "all"
+    ) -> list[dict[str, Any]]:
+        """Plain dictionaries by "module", "type", "operator", "parameter" or "call"."""
+        self._phases(phase)
+        names.check("convention", convention, CONVENTIONS)
+        return MAKERS[names.check("grouping", by, MAKERS)](self, phase, convention)
+
+    @cached_property
+    def _positions(self) -> dict[str, int]:
+        return {row.name: index for index, row in enumerate(self.modules)}
+
+    def _position(self, module: str) -> int:
+        if not isinstance(module, str):
+            kind = type(module).__name__
+            raise TypeError(f"a module is given by its dotted name, not as a {kind}")
+        return self._positions[names.check("module", module, self._positions)]
+
+    @staticmethod
+    def _phases(phase: str | None) -> tuple[str, ...]:
+        return PHASES if phase is None else (names.check("phase", phase, PHASES),)
+
+    def _work(self, module: str | None, phase: str | None, op: str | None) -> list[Work]:
+        phases = self._phases(phase)
+        if op is not None and op not in self.operators:
+            raise names.unknown("operator", op, self.operators, "this profile never called it")
+        every = (work for row in self.walk(module) for work in row.work)
+        return [work for work in every if work.phase in phases and op in (None, work.op)]
+
+    def _weights(self, module: str | None) -> list[Weight]:
+        return list({w.key: w for row in self.walk(module) for w in row.weights}.values())

@@ -1,0 +1,122 @@
+"""Users' own rules, for operators and for modules or functions that hide their kernels."""
+
+import operator
+from collections.abc import Callable, Mapping
+from functools import wraps
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+from ..results import names
+from .lookup import builtin_rule, operator_name, overloads
+from .registry import RULES, UNKNOWN, Counts, Rule, make_rule
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+
+class Cost(NamedTuple):
+    """What a rule returns. Without `flops`, they are twice the `macs`."""
+
+    flops: int | None = None
+    macs: int = 0
+
+
+class Method(NamedTuple):
+    """A method that is priced as a whole, like an operator."""
+
+    owner: type
+    attribute: str
+
+    @property
+    def name(self) -> str:
+        return f"{self.owner.__name__}.{self.attribute}"
+
+
+Target = str | Method
+_for_the_process: dict[Target, Rule] = {}
+
+
+def rule(target: Any) -> Callable[[_F], _F]:
+    """Price `target` with the decorated function, in every profile that starts afterwards.
+
+    `target` is an operator (``"mylib::fused_mlp"``, ``torch.ops.aten.mm``), a class of module or
+    of ``autograd.Function`` (its ``forward``), or a pair such as ``(MyFunction, "backward")``.
+    The function gets the call's result, then as many of its arguments as it names, and returns a
+    `Cost` or a number of FLOPs. A later rule for the same target replaces an earlier one.
+    """
+    resolved = _resolve(target)
+
+    def decorate(formula: _F) -> _F:
+        _for_the_process[resolved] = _from_formula(resolved, formula)
+        return formula
+
+    return decorate
+
+
+def custom_rules(formulas: Mapping[Any, Callable[..., Any]] | None) -> dict[Target, Rule]:
+    """The process's rules, and over them those of one profile."""
+    if formulas is not None and not isinstance(formulas, Mapping):
+        raise TypeError(f"rules must map operators to functions, not be {formulas!r}")
+    own = {_resolve(target): formula for target, formula in (formulas or {}).items()}
+    return _for_the_process | {target: _from_formula(target, f) for target, f in own.items()}
+
+
+def _resolve(target: Any) -> Target:
+    if isinstance(target, type):
+        target = (target, "forward")
+    match target:
+        case (type() as owner, str() as attribute):
+            if not issubclass(owner, torch.nn.Module | torch.autograd.Function):
+                raise TypeError(f"{owner.__name__} is neither a Module nor an autograd.Function")
+            return Method(owner, names.check("method", attribute, dir(owner)))
+        case str():
+            return _known_operator(target)
+    if str(type(target).__module__).startswith("torch.") and hasattr(target, "__name__"):
+        namespace, _, name = str(target).partition(".")
+        if name:
+            return _known_operator(f"{namespace}::{name}")
+    raise TypeError(
+        "a rule is for an operator's name such as 'mylib::fused_mlp', an operator of torch.ops,"
+        f" or a class of Module or autograd.Function; got {target!r}"
+    )
+
+
+def _known_operator(spelling: str) -> str:
+    name = operator_name(spelling)
+    # A library may define its operator after the rule, so only ATen's names can be checked.
+    if "::" not in name and ("." in spelling and "::" not in spelling or not _in_aten(name)):
+        raise names.unknown("operator", spelling, RULES, "others than ATen's are 'library::name'")
+    return name
+
+
+def _in_aten(name: str) -> bool:
+    return name in RULES or (name.isidentifier() and bool(overloads(name)))
+
+
+def _from_formula(target: Target, formula: Callable[..., Any]) -> Rule:
+    if not callable(formula):
+        raise TypeError(f"the rule for {target!r} must be a function, not {formula!r}")
+
+    @wraps(formula)  # so that its signature says which arguments it wants
+    def price(*args: Any, **kwargs: Any) -> Counts:
+        return _counts(formula(*args, **kwargs))
+
+    replaced = builtin_rule(target) if isinstance(target, str) else None
+    if replaced is None or replaced.kind == UNKNOWN or replaced.price is None:
+        return make_rule("custom", price)
+    return make_rule(replaced.kind, price, replaced.traffic, replaced.deepspeed)
+
+
+def _counts(value: Any) -> Counts:
+    flops, macs = value if isinstance(value, Cost) else (value, 0)
+    if isinstance(value, Cost) and flops is None:
+        flops = 2 * _count(macs)
+    return _count(flops), _count(macs)
+
+
+def _count(value: Any) -> int:
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    if isinstance(value, bool) or not hasattr(value, "__index__") or operator.index(value) < 0:
+        raise ValueError(f"it returned {value!r:.60}, not a Cost or a whole number of FLOPs")
+    return operator.index(value)

@@ -1,0 +1,96 @@
+"""Operator names, and the rule that prices each.
+
+A price is a pure function of a call's result and its leading arguments that returns
+``(flops, macs)``. It names only the arguments that it needs, as torch's Python functions name them.
+"""
+
+import inspect
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from . import traffic
+
+Counts = tuple[int, int]  # FLOPs, MACs
+Price = Callable[..., Counts]
+_P = TypeVar("_P", bound=Price)
+
+UNKNOWN = "unknown"
+_NUMPY_NAMES = frozenset({"a", "x", "x1", "x2"})
+
+
+@dataclass(frozen=True, slots=True)
+class Rule:
+    kind: str
+    price: Price | None  # None: free
+    traffic: traffic.Estimate | None
+    deepspeed: bool
+    arity: int  # the positional arguments that `price` takes after the result
+    keywords: frozenset[str] | None  # None: any
+    required: tuple[str, ...]
+
+    def accepts(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """False for a call that gives a needed argument by another name, such as numpy's."""
+        missing = self.required[len(args) :]
+        return all(name in kwargs for name in missing) and not _NUMPY_NAMES & kwargs.keys()
+
+    def apply(self, result: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Counts:
+        if self.price is None:
+            return 0, 0
+        if self.keywords is not None:
+            kwargs = {key: value for key, value in kwargs.items() if key in self.keywords}
+        return self.price(result, *args[: self.arity], **kwargs)
+
+
+RULES: dict[str, Rule] = {}
+
+
+def make_rule(
+    kind: str,
+    price: Price | None,
+    estimate: traffic.Estimate | None = traffic.reads_and_writes,
+    deepspeed: bool = False,
+) -> Rule:
+    parameters = list(inspect.signature(price).parameters.values()) if price else []
+    kinds = {parameter.kind for parameter in parameters}
+    named = [p for p in parameters[1:] if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    arity = sum(p.kind is not p.KEYWORD_ONLY for p in named)
+    return Rule(
+        kind,
+        price,
+        estimate,
+        deepspeed,
+        arity=sys.maxsize if inspect.Parameter.VAR_POSITIONAL in kinds else arity,
+        keywords=None
+        if inspect.Parameter.VAR_KEYWORD in kinds
+        else frozenset(p.name for p in named),
+        required=tuple(p.name for p in named if p.default is p.empty),
+    )
+
+
+def register(names: str, rule: Rule) -> None:
+    for name in names.split():
+        if name in RULES:
+            raise ValueError(f"{name} already has a rule")
+        RULES[name] = rule
+
+
+def prices(
+    names: str,
+    kind: str,
+    *,
+    deepspeed: bool = False,
+    estimate: traffic.Estimate | None = traffic.reads_and_writes,
+) -> Callable[[_P], _P]:
+    """Register a price for the operators in `names`. Its docstring is its line in the docs."""
+
+    def decorate(price: _P) -> _P:
+        register(names, make_rule(kind, price, estimate, deepspeed))
+        return price
+
+    return decorate
+
+
+def twice(counts: Counts) -> Counts:
+    return 2 * counts[0], 2 * counts[1]
