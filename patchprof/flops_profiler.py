@@ -12,7 +12,7 @@ from torch.nn import Module
 from .api import check_model
 from .capture import hooks
 from .capture.clock import overhead
-from .capture.patching import Site, Swap
+from .capture.swap import Site, Swap
 from .capture.recorder import Recorder
 from .capture.snapshot import snapshot
 from .capture.tree import Node

@@ -13,26 +13,27 @@ if TYPE_CHECKING:
 class Overhead:
     """The seconds that profiling has added to this process so far.
 
-    Each hook and wrapper times a part of itself and adds that, scaled up to the whole of it: the
-    rest is spent in torch on the way there, where no clock of ours can stand. So the estimate
-    follows the machine's speed and the state of its caches. ``benchmarks/overhead.py`` checks it.
+    Much of that is spent in torch on the way to our code, where no clock of ours can stand. So a
+    fixed piece of each pre hook is timed, and every event is charged a multiple of that `unit`,
+    which follows the machine's speed and the state of its caches. ``benchmarks/overhead.py``
+    checks the multiples.
     """
 
-    __slots__ = ("seconds",)
+    __slots__ = ("seconds", "unit")
 
     def __init__(self) -> None:
         self.seconds = 0.0
+        self.unit = 1e-6
+
+    def charge_module(self, started: float) -> None:
+        sample, unit = perf_counter() - started, self.unit
+        # A much longer sample was interrupted, and says nothing about the other events.
+        self.unit += ((sample if sample < 3.0 * unit else 3.0 * unit) - unit) * 0.0625
+        self.seconds += MODULE_UNITS * unit
 
 
 overhead = Overhead()
-HOOK_SCALE, WRAPPER_SCALE, FALLBACK_SCALE = 2.0, 2.0, 2.0
-# A longer part was interrupted, or did unusual work, and says nothing about the rest.
-LONGEST_PART = 10e-6
-
-
-def charge(started: float, scale: float) -> None:
-    part = perf_counter() - started
-    overhead.seconds += part * scale if part < LONGEST_PART else part + LONGEST_PART * (scale - 1)
+MODULE_UNITS, PRICED_UNITS, FREE_UNITS, FALLBACK_UNITS = 5.3, 1.5, 1.0, 6.0
 
 
 class HostClock:

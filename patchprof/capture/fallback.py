@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Callable
-from functools import cache
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -12,7 +11,7 @@ from torch.overrides import has_torch_function
 from ..rules.lookup import NO_RULE, builtin_rule, operator_name
 from ..rules.tensors import has_values, tensors_in
 from . import callers, internals
-from .clock import FALLBACK_SCALE, charge
+from .clock import FALLBACK_UNITS, overhead
 from .internals import mode_count
 from .threads import Process, ThreadState, local
 
@@ -30,26 +29,31 @@ _CONTROL_FLOW = frozenset(
 
 
 class _Route(NamedTuple):
+    operator: Any
     name: str
     kernel: Any
     decompose: Any  # under inference mode, an operator that is only its parts arrives whole
 
 
-@cache
+_routes: dict[int, _Route] = {}  # by id, since operators hash in Python
+
+
 def _route(operator: Any) -> _Route:
     name = operator_name(internals.qualified_name(operator))
-    decompose = internals.decomposer(operator) if _needs_parts(name) else None
-    return _Route(name, internals.kernel_of(operator), decompose)
-
-
-def _needs_parts(name: str) -> bool:
-    return builtin_rule(name) is NO_RULE
+    decompose = internals.decomposer(operator) if builtin_rule(name) is NO_RULE else None
+    route = _routes[id(operator)] = _Route(operator, name, internals.kernel_of(operator), decompose)
+    return route
 
 
 class Fallback(internals.UnwrappedMode):
     def __init__(self, owner: ThreadState) -> None:
         super().__init__()
         self.owner = owner
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Dynamo skips every frame under a mode that says no."""
+        return bool(local.state.needs_dynamo)
 
     def __torch_dispatch__(
         self, operator: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -60,7 +64,7 @@ class Fallback(internals.UnwrappedMode):
         thread = local.state
         # torch carries the mode to threads that it runs itself, such as a GPU's backward thread.
         stacks = thread.stacks or self.owner.stacks
-        name, kernel, decompose = _route(operator)
+        _, name, kernel, decompose = _routes.get(id(operator)) or _route(operator)
         if thread.busy or not stacks or (mode_count() and internals.is_building_a_graph()):
             result = _run(kernel, args, kwargs)
             if not stacks:
@@ -72,13 +76,10 @@ class Fallback(internals.UnwrappedMode):
             return _run(self._watching(decompose), args, kwargs)
         try:
             thread.busy = True
-            result = _run(kernel, args, kwargs)
-            started = perf_counter()
-            if not _is_rehearsal(result):
+            if has_torch_function(args):  # which has had its turn, above the dispatcher
                 with internals.without_torch_function():
-                    _report(thread, stacks, name, args, kwargs, result)
-            charge(started, FALLBACK_SCALE)
-            return result
+                    return _run_and_report(thread, stacks, name, kernel, args, kwargs)
+            return _run_and_report(thread, stacks, name, kernel, args, kwargs)
         finally:
             thread.busy = False
 
@@ -102,14 +103,27 @@ def _run(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return kernel(*args, **kwargs)
 
 
-def _report(thread: ThreadState, stacks: tuple["Stack", ...], name: str, *call: Any) -> None:
+def _run_and_report(
+    thread: ThreadState,
+    stacks: tuple["Stack", ...],
+    name: str,
+    kernel: Any,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Any:
+    result = kernel(*args, **kwargs)
+    started = perf_counter()
+    if mode_count() and _is_rehearsal(result):
+        return result
     for stack in stacks:
         if stack.watcher:
-            stack.watcher.kernel(*call)
+            stack.watcher.kernel(args, kwargs, result)
         if thread.held is None:
-            stack.record(name, *call)
+            stack.record(name, args, kwargs, result)
     if thread.held is not None:
-        thread.held.append((name, *call))
+        thread.held.append((name, args, kwargs, result))
+    overhead.seconds += perf_counter() - started + FALLBACK_UNITS * overhead.unit
+    return result
 
 
 def _is_special(name: str, args: tuple[Any, ...], stacks: tuple["Stack", ...]) -> bool:
@@ -119,7 +133,7 @@ def _is_special(name: str, args: tuple[Any, ...], stacks: tuple["Stack", ...]) -
 
 
 def _is_rehearsal(result: Any) -> bool:
-    if not mode_count() or all(map(has_values, tensors_in(result))):
+    if all(map(has_values, tensors_in(result))):
         return False
     return any(map(internals.is_sharding_rehearsal, callers.frames()))
 
@@ -132,7 +146,7 @@ class _Farewell:
     """
 
     def __del__(self) -> None:
-        settle()
+        retire()
 
 
 def _rearrange(add: Fallback | None) -> None:
@@ -143,15 +157,25 @@ def _rearrange(add: Fallback | None) -> None:
             internals.push_mode(mode)
 
 
-def settle() -> None:
-    """Have the fallback on this thread exactly when a recorder is watching it."""
-    thread = local.state
+def _present() -> Fallback | None:
     modes = map(internals.mode_at, range(mode_count()))
-    present = next((mode for mode in modes if isinstance(mode, Fallback)), None)
-    if present is None and thread.stacks and not thread.busy:
+    return next((mode for mode in modes if isinstance(mode, Fallback)), None)
+
+
+def install() -> None:
+    """Put the fallback on this thread, if a recorder is watching it."""
+    thread = local.state
+    if thread.stacks and not thread.busy and _present() is None:
         thread.fallback = thread.fallback or Fallback(thread)
         _rearrange(add=thread.fallback)
-    elif present is not None and not (thread.stacks or present.owner.stacks):
+        # When a backward pass ends, the engine restores the modes that it began with.
+        thread.may_lose_fallback = internals.running_node() is not None
+
+
+def retire() -> None:
+    """Take the fallback off this thread, if no recorder is watching it."""
+    present = _present()
+    if present is not None and not (local.state.stacks or present.owner.stacks):
         _rearrange(add=None)
 
 
@@ -159,20 +183,19 @@ def attach(stack: "Stack") -> None:
     thread = stack.thread
     with Process.lock:
         if stack.recorder.is_live and stack not in thread.stacks:
-            thread.stacks += (stack,)
-            thread.careful += stack.recorder.memory is not None
+            thread.update((*thread.stacks, stack), careful=bool(stack.recorder.memory))
             stack.recorder.attached.add(stack)
-    settle()
+    install()
 
 
 def detach(stack: "Stack") -> None:
     thread = stack.thread
     with Process.lock:
         if stack in thread.stacks:
-            thread.stacks = tuple(other for other in thread.stacks if other is not stack)
-            thread.careful -= stack.recorder.memory is not None
+            others = tuple(other for other in thread.stacks if other is not stack)
+            thread.update(others, careful=-bool(stack.recorder.memory))
             stack.recorder.attached.discard(stack)
-    settle()
+    retire()
 
 
 def watch_backward(run: Callable[..., Any], outputs: Any, *args: Any, **kwargs: Any) -> Any:
@@ -183,14 +206,14 @@ def watch_backward(run: Callable[..., Any], outputs: Any, *args: Any, **kwargs: 
         return run(outputs, *args, **kwargs)
     depths = [stack.recorder.begin_backward(stack, outputs) for stack in stacks]
     try:
-        thread.careful += 1
+        thread.update(careful=1)
         return run(outputs, *args, **kwargs)
     finally:
-        thread.careful -= 1
+        thread.update(careful=-1)
         for stack, depth in zip(stacks, depths, strict=True):
             while len(stack.entries) > depth:
                 stack.pop()
-        settle()  # the engine restores the modes that it began with, even after a stop
+        retire()  # the engine restores the modes that it began with, even after a stop
 
 
 BACKWARD_CODE = watch_backward.__code__

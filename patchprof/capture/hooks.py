@@ -22,9 +22,9 @@ from torch.optim.optimizer import (
 from ..results.records import BACKWARD, FORWARD, OPTIMIZER, RECOMPUTE
 from . import callers, fallback, internals
 from .backward import LONG_PAGE, graph_nodes
-from .clock import HOOK_SCALE, charge
+from .clock import MODULE_UNITS, overhead
 from .internals import identity
-from .patching import Site, Swap
+from .swap import Site, Swap
 from .stack import Stack, has_finished
 from .tree import Node
 
@@ -32,15 +32,25 @@ if TYPE_CHECKING:
     from .recorder import Recorder
 
 
-def register_hooks(recorder: "Recorder", on_stop: Callable[[Callable[[], None]], Any]) -> None:
-    before, after = _module_hooks(recorder)
-    before_step, after_step = _optimizer_hooks(recorder)
-    # A post hook without its pre hook is ignored, so it is the first in and the last out.
-    on_stop(torch_module.register_module_forward_hook(after, always_call=True).remove)
-    on_stop(torch_module.register_module_forward_pre_hook(before).remove)
-    on_stop(torch_module.register_module_module_registration_hook(recorder.forest.graft).remove)
-    on_stop(register_optimizer_step_post_hook(after_step).remove)
-    on_stop(register_optimizer_step_pre_hook(before_step).remove)
+class Hooks:
+    def __init__(self, recorder: "Recorder") -> None:
+        self._recorder = recorder
+        self._handles: list[Any] = []
+
+    def register(self) -> None:
+        before, after = _module_hooks(self._recorder)
+        before_step, after_step = _optimizer_hooks(self._recorder)
+        keep, graft = self._handles.append, self._recorder.forest.graft
+        # A post hook without its pre hook is ignored, so it is the first in and the last out.
+        keep(torch_module.register_module_forward_hook(after, always_call=True))
+        keep(torch_module.register_module_forward_pre_hook(before))
+        keep(torch_module.register_module_module_registration_hook(graft))
+        keep(register_optimizer_step_post_hook(after_step))
+        keep(register_optimizer_step_pre_hook(before_step))
+
+    def remove(self) -> None:
+        while self._handles:
+            self._handles.pop().remove()
 
 
 def _module_hooks(recorder: "Recorder") -> tuple[Callable[..., None], Callable[..., None]]:
@@ -55,14 +65,14 @@ def _module_hooks(recorder: "Recorder") -> tuple[Callable[..., None], Callable[.
         if node and top and top.phase is FORWARD and not (node.places or has_finished(stack.frame)):
             node.calls += 1
             stack.push(module, _getframe(1), node.slots.get(FORWARD) or node.slot(FORWARD))
+            overhead.charge_module(started)
         elif node or (stack and not stack.is_guest):
             enter(recorder.stack(), module, node, _getframe(1))
-        charge(started, HOOK_SCALE)
+            overhead.seconds += perf_counter() - started + MODULE_UNITS * overhead.unit
 
     def after(module: Module, args: Any, result: Any) -> None:
         if is_dynamo_compiling():
             return
-        started = perf_counter()
         stack = local.stack
         if stack and (stack.token is module or _is_under_stale_entries(stack, module)):
             if stack.watcher:
@@ -70,13 +80,14 @@ def _module_hooks(recorder: "Recorder") -> tuple[Callable[..., None], Callable[.
             stack.pop()
             if stack.ledger.page.owners:
                 _hand_notes_to_graph(stack, result)
-        charge(started, HOOK_SCALE)
 
     return before, after
 
 
 def enter(stack: Stack, module: Module, node: Node | None, frame: FrameType | None) -> None:
     """Begin a module's call, in every case but that of a child under its running parent."""
+    if stack.thread.may_lose_fallback:
+        fallback.install()
     recorder, caller = stack.recorder, stack.locate()
     is_recomputed = caller.phase in (RECOMPUTE, BACKWARD)
     if node is None and not (caller.node.in_model or is_recomputed):

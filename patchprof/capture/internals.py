@@ -50,6 +50,8 @@ _KeySet = require("torch:_C.DispatchKeySet")
 _ExcludeKeys = require("torch:_C._ExcludeDispatchKeyGuard")
 _has_kernel = require("torch:_C._dispatch_has_kernel_for_dispatch_key")
 _NO_DISPATCH = require("torch:_C._disabled_torch_dispatch_impl")
+# CPython's binder of any callable as a method, which has no public name. It binds in C.
+as_method = type(vars(_KeySet)["add"])
 
 # Other things that come between a call and its kernel
 function_mode_is_on = require("torch:_C._is_torch_function_mode_enabled")
@@ -57,7 +59,6 @@ transforms_are_on = require("torch:_C._are_functorch_transforms_active")
 jit_is_tracing = require("torch:_C._is_tracing")
 without_torch_function = require("torch:_C.DisableTorchFunction")
 skips_torch_function = require("torch:_C._peek_should_skip_torch_function")
-saved_tensor_hooks = require("torch:_C._autograd._top_saved_tensors_default_hooks")
 _NO_FUNCTION = require("torch:_C._disabled_torch_function_impl")
 
 # Autograd
@@ -83,6 +84,7 @@ class UnwrappedMode(DispatchMode):
     """A dispatch mode whose handler torch does not wrap in a costly guard against Dynamo."""
 
     supports_higher_order_operators = True
+    __slots__ = ("_mode_key",)  # each push looks for it, and an empty slot is the quickest miss
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -90,7 +92,7 @@ class UnwrappedMode(DispatchMode):
 
 
 def mode_blinder() -> Any:
-    """A reusable context in which no call reaches a dispatch mode."""
+    """A context in which no call reaches a dispatch mode."""
     return _ExcludeKeys(_KeySet(_KEYS.Python) | _KeySet(_KEYS.PythonTLSSnapshot))
 
 
@@ -176,18 +178,18 @@ def storage_key(storage: torch.UntypedStorage) -> int:
     return storage._cdata
 
 
-def force_eager() -> Any:
-    """Make compiled code run eagerly, and return the function that undoes it."""
-    frames = require("torch._dynamo.eval_frame")
-    # torch.compiler.set_stance refuses to run inside a compiled function.
-    before, eager = frames._stance, require("torch._dynamo.eval_frame:DynamoStance")("force_eager")
-    frames._stance = eager
+def eager_stance() -> tuple[Any, str, Any]:
+    """Where Dynamo keeps its stance, and the eager one. ``set_stance`` can refuse to run."""
+    eager = require("torch._dynamo.eval_frame:DynamoStance")("force_eager")
+    return *_owner_and_name("torch._dynamo.eval_frame:_stance"), eager
 
-    def undo() -> None:
-        if frames._stance is eager:
-            frames._stance = before
 
-    return undo
+def dynamo_entry_points() -> list[tuple[Any, str]]:
+    """The context that torch enters around a higher-order operator, and the body of export."""
+    return [
+        _owner_and_name("torch._higher_order_ops.utils:_set_compilation_env"),
+        _owner_and_name("torch.export._trace:_export"),
+    ]
 
 
 def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:

@@ -5,7 +5,7 @@ import inspect
 from typing import Any
 
 from ..rules.custom import Method
-from .patching import Site, Swap
+from .swap import Site, Swap
 from .threads import local
 
 

@@ -1,58 +1,17 @@
-"""Swapping names for stand-ins, and putting the very same objects back."""
+"""Which of torch's builtins are patched, and where."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from types import BuiltinFunctionType, MethodDescriptorType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from ..rules.lookup import operator_name
 from ..rules.registry import RULES
 from . import internals
-from .threads import Process
+from .swap import Site, Swap
 from .wrappers import wrap
-
-_INHERITED = object()
-
-
-class Site(NamedTuple):
-    owner: Any
-    attribute: str
-    original: Any
-    stand_in: Any
-
-
-class Swap:
-    """A set of replacements. Enabling nests, and the last disable undoes it."""
-
-    def __init__(self, sites: Callable[[], Iterable[Site]]) -> None:
-        self._sites = sites
-        self._users = 0
-        self._swapped: list[tuple[Any, str, Any, Any]] = []
-
-    def enable(self) -> None:
-        with Process.lock:
-            self._users += 1
-            if self._users > 1:
-                return
-            for owner, attribute, original, stand_in in self._sites():
-                own = vars(owner).get(attribute, _INHERITED)
-                if own is original or own is _INHERITED:  # anything else is someone's patch
-                    self._swapped.append((owner, attribute, own, stand_in))
-                    setattr(owner, attribute, stand_in)
-
-    def disable(self) -> None:
-        with Process.lock:
-            self._users = max(self._users - 1, 0)
-            while self._swapped and not self._users:
-                owner, attribute, own, stand_in = self._swapped[-1]
-                if vars(owner).get(attribute) is stand_in:
-                    if own is _INHERITED:
-                        delattr(owner, attribute)
-                    else:
-                        setattr(owner, attribute, own)
-                self._swapped.pop()
 
 
 def _is_worth_patching(name: str) -> bool:

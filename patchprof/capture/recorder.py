@@ -60,12 +60,14 @@ class Recorder:
         self.devices: set[torch.device] = set()
         self.is_weightless = False
         self.reasons: dict[str, str] = {}  # by operator: why it went uncounted
+        self.notes: set[str] = set()
         self.key = object()  # for this recorder's labels in an autograd graph
         self.is_live = self.has_guests = False
         self.attached: set[Stack] = set()
         self.local = _Stacks()
         self.home: Any = None  # the stack of the thread that started it
         self._holders: dict[int, Node] = {}
+        self.hooks = hooks.Hooks(self)
         self._undo = ExitStack()
 
     def start(self) -> None:
@@ -81,7 +83,8 @@ class Recorder:
         self.is_live = True
         Process.recorders += (self,)
         # Compiling comes first: it imports Dynamo, whose tables must hold the originals.
-        swaps: list[Any] = [compiling.EAGER, patching.FUNCTIONS, patching.METHODS, hooks.SHARED]
+        swaps = [compiling.EAGER, compiling.EXCEPTIONS, patching.FUNCTIONS, patching.METHODS]
+        swaps.append(hooks.SHARED)
         for target in self._targets:
             swaps.append(
                 opaque.swap_for(target) if isinstance(target, Method) else patching.swap_for(target)
@@ -89,7 +92,8 @@ class Recorder:
         for swap in swaps:
             on_stop(swap.disable)
             swap.enable()
-        hooks.register_hooks(self, on_stop)
+        on_stop(self.hooks.remove)
+        self.hooks.register()
         self.home = self.local.stack = Stack(self, is_guest=False)
         self._see_weights(self.models.values())
         fallback.attach(self.home)

@@ -50,7 +50,7 @@ def snapshot(recorder: Recorder) -> tuple[Profile, dict[Node, str]]:
         peak_bytes=recorder.memory.peak if recorder.memory else None,
         calls=tuple(Call(names[node], *rest) for node, *rest in calls),
         spans=tuple(Span(names[node], *rest) for node, *rest in spans),
-        notes=tuple(watcher.notes() if watcher else ()),
+        notes=(*sorted(recorder.notes), *(watcher.notes() if watcher else ())),
         rank=_rank(),
     )
     return profile, names

@@ -18,6 +18,10 @@ if TYPE_CHECKING:
 # CPython hands a frame to the collector only once it has finished. No hook runs on Ctrl-C, so this
 # is how an entry is found to be stale.
 has_finished = is_tracked
+_COMPILED_BACKWARD = (
+    "a graph that was compiled before the profile began ran its backward pass, and its fused"
+    " kernels are not counted"
+)
 
 
 class Stack:
@@ -93,7 +97,8 @@ class Stack:
         if threading.get_ident() == self.ident:  # autograd's device threads borrow this stack
             self.ledger.note(owner, number)
 
-    def record(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
+    def record(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any, read: int = -1) -> None:
+        """Count a call. `read` is the size of its arguments, if that is already known."""
         if self.muted:
             return
         slot = self.slot
@@ -104,7 +109,7 @@ class Stack:
         rule, flops, macs = cell.rule, 0, 0
         try:
             if rule.price:
-                if kwargs:
+                if kwargs and rule.wants(kwargs):
                     flops, macs = rule.apply(result, args, kwargs)
                 else:
                     flops, macs = rule.price(result, *args[: rule.arity])
@@ -113,7 +118,7 @@ class Stack:
                 cell.flops += flops
                 cell.macs += macs
             if rule.traffic:
-                moved = rule.traffic(result, args)
+                moved = rule.traffic(result, args, read)
                 cell.bytes += moved if type(moved) is int else _settled(moved)
         except Exception as error:
             cell.failed += 1
@@ -142,6 +147,8 @@ class Stack:
     def _locate_in_backward(self, graph_node: Any) -> Slot:
         engine = fallback.BACKWARD_CODE
         if fallback.was_called_by_python():
+            if graph_node.name() == "CompiledFunctionBackward":
+                self.recorder.notes.add(_COMPILED_BACKWARD)
             is_checkpoint = "Checkpoint" in graph_node.name()
             if is_checkpoint or any(map(internals.is_recomputation, callers.frames(engine))):
                 node = self.recorder.methods.find(engine) or self.owner_of(graph_node)

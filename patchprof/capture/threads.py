@@ -13,27 +13,35 @@ if TYPE_CHECKING:
 
 
 class ThreadState:
-    __slots__ = ("stacks", "fallback", "busy", "careful", "held", "blind", "unblind")
+    __slots__ = ("stacks", "direct", "fallback", "busy", "careful", "held", "needs_dynamo", "may_lose_fallback")
 
     def __init__(self) -> None:
         self.stacks: tuple[Stack, ...] = ()  # one for each recorder that is watching this thread
+        self.direct: tuple[Stack, ...] = ()  # the same, while wrappers may take the short way
         self.fallback: Any = None
-        self.busy = False  # inside an operator, whose own calls to torch are not more work
+        self.may_lose_fallback = False
+        self.busy = False  # inside a kernel, whose own calls to torch are not more work
         self.careful = 0  # reasons to leave the fallback on under the wrappers
         self.held: Any = None  # where the fallback then puts kernels, in place of counting them
-        blinder = internals.mode_blinder()
-        self.blind, self.unblind = blinder.__enter__, blinder.__exit__
+        self.needs_dynamo = 0
+
+    def update(self, stacks: tuple["Stack", ...] | None = None, careful: int = 0) -> None:
+        with Process.lock:
+            self.stacks = self.stacks if stacks is None else stacks
+            self.careful += careful
+            self.direct = () if self.careful else self.stacks
 
     @contextmanager
     def unobserved(self) -> Iterator[None]:
         """For the profiler's own calls to torch, which no mode or wrapper should see."""
         was_busy = self.busy
         try:
-            self.busy = True
+            self.busy, self.direct = True, ()
             with internals.without_torch_function(), internals.mode_blinder():
                 yield
         finally:
             self.busy = was_busy
+            self.update()
 
 
 class _Local(threading.local):

@@ -2,32 +2,34 @@
 
 import functools
 from collections import deque
-from collections.abc import Callable, Iterable
 from time import perf_counter
-from types import MethodType
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 from torch.overrides import handle_torch_function, has_torch_function
 
 from ..rules.lookup import builtin_rule
 from . import internals
-from .clock import WRAPPER_SCALE, charge
+from .clock import FREE_UNITS, PRICED_UNITS, overhead
+from .fallback import Fallback, install
 from .internals import (
     function_mode_is_on,
     jit_is_tracing,
     mode_at,
     mode_count,
-    saved_tensor_hooks,
+    pop_mode,
+    push_mode,
     transforms_are_on,
 )
-from .threads import Process, ThreadState, local
+from .threads import Process, local
 
-_PLAIN = frozenset(
-    {Tensor, torch.nn.Parameter, int, float, bool, str, type(None)}
-    | {torch.dtype, torch.device, torch.memory_format, torch.Size}
+_SCALARS = frozenset(
+    {int, float, bool, str, type(None), torch.dtype, torch.device, torch.memory_format, torch.Size}
 )
+# Under any dispatch mode, torch works out these gradients another way, with other last digits.
+_MODE_SENSITIVE = ("prod", "cumprod")
 
 
 class Wrapper(functools.partial):  # type: ignore[type-arg]
@@ -57,127 +59,163 @@ class Wrapper(functools.partial):  # type: ignore[type-arg]
         return self  # a builtin function does not bind
 
 
-class MethodWrapper(Wrapper):
-    def __get__(self, instance: Any, owner: Any = None) -> Any:
-        return self if instance is None else MethodType(self, instance)
-
-
 @functools.cache
-def wrap(original: Any, name: str) -> Wrapper:
+def wrap(original: Any, name: str) -> Any:
+    """The stand-in for a builtin. `call` runs for nearly every operator, so it is kept flat."""
+
     def call(*args: Any, **kwargs: Any) -> Any:
-        thread = local.state
-        if (
-            thread.busy
-            or thread.careful
-            or mode_count() != 1
-            or mode_at(0) is not thread.fallback
-            or function_mode_is_on()
-            or transforms_are_on()
-            or jit_is_tracing()
-            or saved_tensor_hooks(False)
-            or not (all_plain(map(type, args)) or _is_plain(args))
-            or (kwargs and not (_is_plain(kwargs.values()) and accepts(args, kwargs)))
-            or not thread.stacks
-        ):
-            return _call_with_care(wrapper, name, thread, args, kwargs)
+        if mode_count() != 1 or function_mode_is_on() or transforms_are_on() or jit_is_tracing():
+            return _call_with_care(wrapper, name, args, kwargs)
+        read, mode = 0, None
         try:
-            thread.busy = True
-            thread.blind()
-            result = original(*args, **kwargs)
-            started = perf_counter()
-            if result is not NotImplemented:
-                for stack in thread.stacks:
-                    stack.record(name, args, kwargs, result)
+            for arg in args:
+                kind = type(arg)
+                if kind is Tensor or kind is Parameter:
+                    read += arg.nbytes
+                elif kind not in _SCALARS:
+                    read += _plain_size(arg)
+            if kwargs:
+                if not all_scalars(map(type, kwargs.values())):
+                    read += _plain_size(list(kwargs.values()))
+                if len(args) < len(rule.required) and not rule.accepts(args, kwargs):
+                    raise _NotPlain
+        except RuntimeError:  # a sparse tensor has no size in bytes either
+            read = -1
+        try:
+            mode = pop_mode(None)
+            if read >= 0 and type(mode) is Fallback and (stacks := mode.owner.direct):
+                result = run(*args, **kwargs)
+                if result is not NotImplemented:
+                    for stack in stacks:
+                        stack.record(name, args, kwargs, result, read)
+                overhead.seconds += units * overhead.unit
+                return result
         finally:
-            thread.busy = False
-            thread.unblind(None, None, None)
-        charge(started, WRAPPER_SCALE)
+            if mode is None:  # Ctrl-C came between the pop and the assignment
+                install()
+            else:
+                push_mode(mode)
+        return _call_with_care(wrapper, name, args, kwargs)
+
+    rule, all_scalars = builtin_rule(name), _SCALARS.issuperset
+    run = _shielding_backward(original, name) if name in _MODE_SENSITIVE else original
+    units = PRICED_UNITS if rule.price else FREE_UNITS
+    wrapper = functools.update_wrapper(Wrapper(call), original)
+    if not hasattr(original, "__objclass__"):
+        return wrapper
+    wrapper.__objclass__ = original.__objclass__  # type: ignore[attr-defined]
+    return internals.as_method(wrapper)
+
+
+def _shielding_backward(original: Any, name: str) -> Any:
+    """`original`, with its backward run unseen by the fallback and priced as a whole."""
+
+    def before(grad_outputs: Any) -> None:
+        if mode_count() == 1 and type(mode_at(0)) is Fallback:
+            internals.running_node().metadata[Fallback] = pop_mode(None)
+
+    def after(grad_inputs: Any, grad_outputs: Any) -> None:
+        if mode := internals.running_node().metadata.pop(Fallback, None):
+            push_mode(mode)
+            with local.state.unobserved():
+                for stack in mode.owner.stacks if grad_inputs[0] is not None else ():
+                    stack.record(f"{name}_backward", grad_outputs, {}, grad_inputs[0])
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        if result.grad_fn is not None:
+            result.grad_fn.register_prehook(before)
+            result.grad_fn.register_hook(after)
         return result
 
-    all_plain, accepts = _PLAIN.issuperset, builtin_rule(name).accepts
-    wrapper = (MethodWrapper if hasattr(original, "__get__") else Wrapper)(call)
-    functools.update_wrapper(wrapper, original)
-    if hasattr(original, "__objclass__"):
-        wrapper.__objclass__ = original.__objclass__  # type: ignore[attr-defined]
-    return wrapper
+    return run
 
 
-def _is_plain(values: Iterable[Any]) -> bool:
-    for value in values:
-        kind = type(value)
-        if kind in _PLAIN:
-            continue
-        if isinstance(value, tuple | list):
-            if not (_PLAIN.issuperset(map(type, value)) or _is_plain(value)):
-                return False
-        elif internals.intercepts_calls(kind):
-            return False
-    return True
+class _NotPlain(RuntimeError):
+    """An argument changes what the call does, or the rule would not understand the call."""
 
 
-def _call_with_care(
-    wrapper: Wrapper, name: str, thread: ThreadState, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Any:
+def _plain_size(value: Any) -> int:
+    """The bytes of the tensors in an argument."""
+    if not isinstance(value, (tuple, list)):
+        if _intercepts(value):
+            raise _NotPlain
+        return value.nbytes if isinstance(value, Tensor) else 0
+    size = 0
+    for member in value:
+        kind = type(member)
+        if kind is Tensor:
+            size += member.nbytes
+        elif kind not in _SCALARS:
+            size += _plain_size(member)
+    return size
+
+
+def _intercepts(value: Any) -> bool:
+    return type(value) is not Tensor and internals.intercepts_calls(type(value))
+
+
+def _call_with_care(wrapper: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Every call but the plain one. Most are left to the fallback, which sees what really runs."""
-    original = wrapper.__wrapped__
-    if thread.busy or not Process.recorders:
-        return original(*args, **kwargs)
-    if function_mode_is_on() or not _is_plain((*args, *kwargs.values())):
-        return _offer_to_overriders(wrapper, args, kwargs)
+    original, thread = wrapper.__wrapped__, local.state
+    if thread.may_lose_fallback:
+        install()
     modes = mode_count()
-    if modes > 1 or (modes and mode_at(0) is not thread.fallback):
+    # On a watched thread, the fallback is off the stack only while an operator runs.
+    if thread.busy or not Process.recorders or (thread.stacks and not modes):
         return original(*args, **kwargs)
-    if transforms_are_on() or jit_is_tracing():
+    values = (*args, *kwargs.values())
+    flat = [x for value in values for x in (value if isinstance(value, tuple | list) else (value,))]
+    intercepting = [x for x in flat if type(x) not in _SCALARS and _intercepts(x)]
+    if intercepting or function_mode_is_on():
+        return _offer_to_overriders(wrapper, intercepting, args, kwargs)
+    if modes > 1 or transforms_are_on() or jit_is_tracing():
         return original(*args, **kwargs)
-    if modes and not builtin_rule(name).accepts(args, kwargs):
+    if modes and not (type(mode_at(0)) is Fallback and builtin_rule(name).accepts(args, kwargs)):
         return original(*args, **kwargs)
     stacks = thread.stacks or [r.stack() for r in Process.recorders if r.methods.find()]
-    return _run_and_record(original, name, thread, stacks, args, kwargs)
+    if not stacks:
+        return original(*args, **kwargs)
+    return _run_and_record(original, name, stacks, args, kwargs)
 
 
 def _run_and_record(
-    original: Callable[..., Any],
-    name: str,
-    thread: ThreadState,
-    stacks: Any,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
+    original: Any, name: str, stacks: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
     """Run with the fallback on, but holding back the kernels that it sees.
 
-    Memory tracking needs those kernels, and saved-tensor hooks need the dispatcher as it was.
-    Checkpointing cuts its recomputation short by raising, and then they are the work that was done.
+    Memory tracking needs those kernels. And checkpointing cuts its recomputation short by raising,
+    in which case they are the work that was done.
     """
-    if not stacks:
-        return original(*args, **kwargs)
-    kernels: deque[Any] = deque(maxlen=0 if internals.running_node() is None else None)
+    thread = local.state
+    work: Any = deque(maxlen=0 if internals.running_node() is None else None)
     outer = thread.held
     try:
-        thread.held, thread.busy = kernels, not mode_count()
+        thread.held, thread.busy = work, not mode_count()
         result = original(*args, **kwargs)
-        kernels = deque([] if result is NotImplemented else [(name, args, kwargs, result)])
+        work = [] if result is NotImplemented else [(name, args, kwargs, result)]
         return result
     finally:
         thread.held, thread.busy = outer, False
         started = perf_counter()
         with thread.unobserved():
-            for kernel in kernels:
+            for call in work:
                 for stack in stacks:
-                    stack.record(*kernel)
-        charge(started, WRAPPER_SCALE)
+                    stack.record(*call)
+        overhead.seconds += perf_counter() - started + 2 * PRICED_UNITS * overhead.unit
 
 
-def _offer_to_overriders(wrapper: Wrapper, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _offer_to_overriders(
+    wrapper: Any, intercepting: list[Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
     """Keep ``func is torch.matmul`` true inside ``__torch_function__``.
 
     torch finds `func` by name. For its top-level functions it looks where no patch can reach.
     """
     original = wrapper.__wrapped__
-    values = (*args, *kwargs.values())
-    flat = [x for value in values for x in (value if isinstance(value, tuple | list) else (value,))]
-    overriders = [x for x in flat if type(x) is not Tensor and hasattr(x, "__torch_function__")]
+    overriders = [x for x in intercepting if hasattr(x, "__torch_function__")]
     is_traced = any(isinstance(x, torch.fx.Proxy) for x in overriders)
-    if is_traced and not isinstance(wrapper, MethodWrapper):  # a graph keeps the function it gets
+    if is_traced and not hasattr(original, "__objclass__"):  # a graph keeps the function it gets
         return handle_torch_function(original, overriders, *args, **kwargs)
     if (
         getattr(internals.TORCH_FUNCTIONS, original.__name__, None) is not original

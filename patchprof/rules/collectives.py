@@ -32,7 +32,7 @@ KINDS = {
 }
 
 
-def _payload(result: Any, args: tuple[Any, ...]) -> int:
+def _payload(result: Any, args: tuple[Any, ...], read: int) -> int:
     return max(map(size_of, (result, *args)))
 
 

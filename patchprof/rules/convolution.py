@@ -12,11 +12,12 @@ KIND = "convolution"
 
 
 def _macs(positions: Tensor, weight: Tensor) -> int:
-    return positions.numel() * math.prod(weight.shape[1:])
+    return positions.numel() * (weight.numel() // (weight.shape[0] or 1))
 
 
 def _price(out: Tensor, positions: Tensor, weight: Tensor, bias: Tensor | None) -> Counts:
-    return contraction(_macs(positions, weight), 0 if bias is None else out.numel())
+    macs = _macs(positions, weight)
+    return 2 * macs if bias is None else 2 * macs + out.numel(), macs
 
 
 @prices(

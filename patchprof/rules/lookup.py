@@ -50,6 +50,10 @@ def builtin_rule(name: str) -> Rule:
         return RULES[name]
     if name.startswith(_FOREACH):
         return _for_each(builtin_rule(name.removeprefix(_FOREACH)))
+    if name.startswith("prims::"):  # what Python decompositions end in
+        namesake = builtin_rule(name.removeprefix("prims::"))
+        if namesake.price in (elementwise.per_output, reductions.per_input):
+            return namesake
     operators = overloads(name)
     tags = {tag for operator in operators for tag in operator.tags}
     if torch.Tag.inplace_view in tags or any(operator.is_view for operator in operators):

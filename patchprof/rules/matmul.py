@@ -77,7 +77,7 @@ def matmul_backward(
 def matmul(out: Any, *args: Any, **kwargs: Any) -> Counts:
     """2 x MACs; a sparse operand counts its stored entries"""
     if len(args) < 2:  # the second operand has another name in each of these
-        names = ("input", "sparse", "mat1", "other", "mat2", "vec", "tensor", "dense")
+        names = ("input", "sparse", "mat1", "x1", "other", "x2", "mat2", "vec", "tensor", "dense")
         args += tuple(kwargs[name] for name in names if name in kwargs)
     macs = product_macs(first(out), args[0], args[1])
     return 2 * macs, macs
@@ -109,6 +109,12 @@ def addbmm(out: Tensor, *args: Any, **kwargs: Any) -> Counts:
 def sampled_addmm(out: Tensor, input: Tensor, mat1: Tensor) -> Counts:
     """2 x MACs for the stored outputs only, plus one each"""
     return contraction(stored(out) * mat1.shape[-1], stored(out))
+
+
+@prices("_sparse_mm_reduce_impl_backward", KIND, deepspeed=True)
+def sparse_mm_backward(grads: Any, input: Tensor, grad_out: Tensor, weight: Tensor, *rest: Any) -> Counts:
+    """The forward's for each gradient computed"""
+    return contraction(sum(rest[-1]) * product_macs(grad_out, input, weight))
 
 
 @prices("linalg_vecdot", KIND, deepspeed=True)

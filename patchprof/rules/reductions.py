@@ -31,7 +31,7 @@ _POOL_KERNELS = [
     " histc histogram _histogramdd_bin_edges _histogramdd_from_bin_cts"
     " _histogramdd_from_bin_tensors bucketize segment_reduce _segment_reduce_backward"
     " _sparse_sum _sparse_csr_sum _sparse_csr_prod col2im unfold_backward"
-    " embedding_dense_backward torchvision::nms",
+    " hash_tensor embedding_dense_backward torchvision::nms",
     KIND,
 )
 @prices(
@@ -50,6 +50,12 @@ def per_input(out: Any, input: Any) -> Counts:
 def pool_backward(grad_input: Tensor) -> Counts:
     """The forward's"""
     return grad_input.numel(), 0
+
+
+@prices("prod_backward cumprod_backward", KIND)
+def product_backward(grad_input: Tensor) -> Counts:
+    """3 an input element"""
+    return 3 * grad_input.numel(), 0
 
 
 @prices("max min", KIND)

@@ -17,7 +17,6 @@ Price = Callable[..., Counts]
 _P = TypeVar("_P", bound=Price)
 
 UNKNOWN = "unknown"
-_NUMPY_NAMES = frozenset({"a", "x", "x1", "x2"})
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,15 +31,16 @@ class Rule:
 
     def accepts(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """False for a call that gives a needed argument by another name, such as numpy's."""
-        missing = self.required[len(args) :]
-        return all(name in kwargs for name in missing) and not _NUMPY_NAMES & kwargs.keys()
+        return all(name in kwargs for name in self.required[len(args) :])
+
+    def wants(self, kwargs: dict[str, Any]) -> bool:
+        return self.keywords is None or not self.keywords.isdisjoint(kwargs)
 
     def apply(self, result: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Counts:
         if self.price is None:
             return 0, 0
-        if self.keywords is not None:
-            kwargs = {key: value for key, value in kwargs.items() if key in self.keywords}
-        return self.price(result, *args[: self.arity], **kwargs)
+        wanted = kwargs.keys() - {"out"} if self.keywords is None else kwargs.keys() & self.keywords
+        return self.price(result, *args[: self.arity], **{key: kwargs[key] for key in wanted})
 
 
 RULES: dict[str, Rule] = {}

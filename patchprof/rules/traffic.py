@@ -4,50 +4,48 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
-from torch.nn import Parameter
 
-from .tensors import stored, tensors_in
+from .tensors import stored
 
-Estimate = Callable[[Any, tuple[Any, ...]], int]
-
-_LEAVES = frozenset({int, float, bool, str, type(None)})
+# The last argument is the size of the call's arguments, or -1 if nobody has added it up yet.
+Estimate = Callable[[Any, tuple[Any, ...], int], int]
 
 
 def size_of(value: Any) -> int:
-    return sum(stored(tensor) * tensor.element_size() for tensor in tensors_in(value))
+    if isinstance(value, Tensor):
+        try:
+            return value.nbytes
+        except RuntimeError:  # sparse, or symbolic
+            return stored(value) * value.element_size()
+    size = 0
+    if isinstance(value, (tuple, list)):
+        for member in value:
+            if type(member) is not int:
+                size += size_of(member)
+    return size
 
 
-def reads_and_writes(result: Any, args: tuple[Any, ...]) -> int:
+def reads_and_writes(result: Any, args: tuple[Any, ...], read: int) -> int:
     try:
-        moved = result.nbytes
-        for arg in args:
-            kind = type(arg)
-            if kind is Tensor or kind is Parameter:
-                moved += arg.nbytes
-            elif kind not in _LEAVES and not (kind is tuple and arg and type(arg[0]) is int):
-                moved += size_of(arg)
-    except (AttributeError, RuntimeError):  # several results, or a sparse tensor
-        return size_of(result) + size_of(args)
-    return moved
-
-
-def writes(result: Any, args: tuple[Any, ...]) -> int:
-    try:
-        return result.nbytes
+        return (read if read >= 0 else size_of(args)) + result.nbytes
     except (AttributeError, RuntimeError):
-        return size_of(result)
+        return size_of(args) + size_of(result)
 
 
-def copies(result: Any, args: tuple[Any, ...]) -> int:
+def writes(result: Any, args: tuple[Any, ...], read: int) -> int:
+    return size_of(result)
+
+
+def copies(result: Any, args: tuple[Any, ...], read: int) -> int:
     """Only what is written was read: a lookup does not read its whole table."""
-    return 2 * writes(result, args)
+    return 2 * size_of(result)
 
 
-def converts(result: Any, args: tuple[Any, ...]) -> int:
+def converts(result: Any, args: tuple[Any, ...], read: int) -> int:
     """A conversion with nothing to do returns its input."""
-    return 0 if not args or result is args[0] else writes(result, args) + writes(args[0], args)
+    return 0 if not args or result is args[0] else size_of(result) + size_of(args[0])
 
 
-def updates(result: Any, args: tuple[Any, ...]) -> int:
+def updates(result: Any, args: tuple[Any, ...], read: int) -> int:
     """A write into part of a tensor moves about as much as its other arguments hold."""
     return 2 * size_of(args[1:])
