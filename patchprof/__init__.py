@@ -29,7 +29,11 @@ _HOMES = {
         "bytes_to_string",
         "duration_to_string",
     ),
-    "reports.profile": ("Profile",),
+    "reports.profile": ("Profile", "load", "merge"),
+    "reports.comparison": ("compare",),
+    "results.devices": ("Peaks",),
+    "sizing.measure": ("size",),
+    "latency": ("measure_latency",),
     "rules.custom": ("rule", "Cost"),
 }
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names}

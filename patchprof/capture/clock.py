@@ -1,6 +1,8 @@
 """Time, with the profiler's own taken out."""
 
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
@@ -25,15 +27,32 @@ class Overhead:
         self.seconds = 0.0
         self.unit = 1e-6
 
-    def charge_module(self, started: float) -> None:
+    def charge_entry(self, started: float) -> None:
         sample, unit = perf_counter() - started, self.unit
-        # A much longer sample was interrupted, and says nothing about the other events.
-        self.unit += ((sample if sample < 3.0 * unit else 3.0 * unit) - unit) * 0.0625
-        self.seconds += MODULE_UNITS * unit
+        self.unit += ((sample if sample < _LONGEST_UNIT else _LONGEST_UNIT) - unit) * 0.0625
+        self.seconds += INSIDE_UNITS * unit
+
+    @contextmanager
+    def measuring(self) -> Iterator[None]:
+        """Charge a whole block, in place of whatever is charged within it."""
+        before, started = self.seconds, perf_counter()
+        try:
+            yield
+        finally:
+            self.seconds = before + perf_counter() - started
 
 
+def _clock_reading_seconds() -> float:
+    readings = [perf_counter() for _ in range(200)]
+    return min(readings[n + 20] - readings[n] for n in range(0, 180, 20)) / 20
+
+
+# A longer sample was interrupted, or followed a large operator that emptied the caches. Neither
+# says anything about a run of small operators, which is where the overhead matters.
+_LONGEST_UNIT = max(60 * _clock_reading_seconds(), 2e-6)
+INSIDE_UNITS, OUTSIDE_UNITS = 2.3, 3.0  # of a module's call: within its own time, and its parent's
+PRICED_UNITS, FREE_UNITS, FALLBACK_UNITS = 1.5, 1.0, 6.0
 overhead = Overhead()
-MODULE_UNITS, PRICED_UNITS, FREE_UNITS, FALLBACK_UNITS = 5.3, 1.5, 1.0, 6.0
 
 
 class HostClock:

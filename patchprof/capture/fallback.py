@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch.overrides import has_torch_function
 
+from ..results.records import BACKWARD
 from ..rules.lookup import NO_RULE, builtin_rule, operator_name
 from ..rules.tensors import has_values, tensors_in
 from . import callers, internals
@@ -45,7 +46,7 @@ def _route(operator: Any) -> _Route:
     return route
 
 
-class Fallback(internals.UnwrappedMode):
+class Fallback(internals.OwnMode):
     def __init__(self, owner: ThreadState) -> None:
         super().__init__()
         self.owner = owner
@@ -111,19 +112,30 @@ def _run_and_report(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
 ) -> Any:
+    # In backward, only the operator itself shows whose turn it is, so the clocks change here.
+    slots = [stack.locate(claim=True) if stack.token is BACKWARD else None for stack in stacks]
     result = kernel(*args, **kwargs)
-    started = perf_counter()
+    charged, started = overhead.seconds, perf_counter()
     if mode_count() and _is_rehearsal(result):
         return result
-    for stack in stacks:
+    for stack, slot in zip(stacks, slots, strict=True):
         if stack.watcher:
             stack.watcher.kernel(args, kwargs, result)
         if thread.held is None:
-            stack.record(name, args, kwargs, result)
+            stack.record(name, args, kwargs, result, -1, slot)
     if thread.held is not None:
         thread.held.append((name, args, kwargs, result))
-    overhead.seconds += perf_counter() - started + FALLBACK_UNITS * overhead.unit
+    overhead.seconds = charged + perf_counter() - started + FALLBACK_UNITS * overhead.unit
     return result
+
+
+def count_as_run(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
+    """For a mode of ours that works out a call's result by itself."""
+    thread = local.state
+    if thread.stacks and not thread.busy:
+        name = (_routes.get(id(operator)) or _route(operator)).name
+        with thread.unobserved():
+            _run_and_report(thread, thread.stacks, name, lambda *_, **__: result, args, kwargs)
 
 
 def _is_special(name: str, args: tuple[Any, ...], stacks: tuple["Stack", ...]) -> bool:

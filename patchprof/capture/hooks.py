@@ -22,7 +22,7 @@ from torch.optim.optimizer import (
 from ..results.records import BACKWARD, FORWARD, OPTIMIZER, RECOMPUTE
 from . import callers, fallback, internals
 from .backward import LONG_PAGE, graph_nodes
-from .clock import MODULE_UNITS, overhead
+from .clock import INSIDE_UNITS, OUTSIDE_UNITS, overhead
 from .internals import identity
 from .swap import Site, Swap
 from .stack import Stack, has_finished
@@ -65,10 +65,9 @@ def _module_hooks(recorder: "Recorder") -> tuple[Callable[..., None], Callable[.
         if node and top and top.phase is FORWARD and not (node.places or has_finished(stack.frame)):
             node.calls += 1
             stack.push(module, _getframe(1), node.slots.get(FORWARD) or node.slot(FORWARD))
-            overhead.charge_module(started)
+            overhead.charge_entry(started)
         elif node or (stack and not stack.is_guest):
             enter(recorder.stack(), module, node, _getframe(1))
-            overhead.seconds += perf_counter() - started + MODULE_UNITS * overhead.unit
 
     def after(module: Module, args: Any, result: Any) -> None:
         if is_dynamo_compiling():
@@ -78,6 +77,7 @@ def _module_hooks(recorder: "Recorder") -> tuple[Callable[..., None], Callable[.
             if stack.watcher:
                 stack.watcher.result(stack, result)
             stack.pop()
+            overhead.seconds += OUTSIDE_UNITS * overhead.unit
             if stack.ledger.page.owners:
                 _hand_notes_to_graph(stack, result)
 
@@ -86,12 +86,14 @@ def _module_hooks(recorder: "Recorder") -> tuple[Callable[..., None], Callable[.
 
 def enter(stack: Stack, module: Module, node: Node | None, frame: FrameType | None) -> None:
     """Begin a module's call, in every case but that of a child under its running parent."""
+    started = perf_counter()
     if stack.thread.may_lose_fallback:
         fallback.install()
     recorder, caller = stack.recorder, stack.locate()
     is_recomputed = caller.phase in (RECOMPUTE, BACKWARD)
     if node is None and not (caller.node.in_model or is_recomputed):
         node = recorder.adopt(module)
+    overhead.seconds += perf_counter() - started
     if node is None:
         return  # it is in no tree, so it counts for its caller
     if stack.is_guest and not _is_in_model(stack) and frame:
@@ -99,13 +101,15 @@ def enter(stack: Stack, module: Module, node: Node | None, frame: FrameType | No
     node = node.place_under(caller.node)
     node.calls += not is_recomputed
     stack.push(module, frame, node.slot(RECOMPUTE if is_recomputed else FORWARD))
+    overhead.seconds += INSIDE_UNITS * overhead.unit
 
 
 def enter_running_modules(stack: Stack) -> None:
     """A profile may start inside its model's call, as the DeepSpeed engine's does."""
     for frame in reversed([f for f in callers.frames() if f.f_code is internals.MODULE_CALL]):
         module = callers.receiver(frame)
-        if node := stack.recorder.forest.find(module):
+        node = stack.recorder.forest.find(module)
+        if node or not stack.recorder.forest.named:
             enter(stack, module, node, frame)
 
 

@@ -7,6 +7,7 @@ from types import FrameType
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map as tree_map
 
 SUPPORTED = "2.13 and 2.14"
 
@@ -80,8 +81,8 @@ GLOBAL_HOOKS = [
 ]
 
 
-class UnwrappedMode(DispatchMode):
-    """A dispatch mode whose handler torch does not wrap in a costly guard against Dynamo."""
+class OwnMode(DispatchMode):
+    """A dispatch mode of ours. torch does not wrap its handler in a costly guard against Dynamo."""
 
     supports_higher_order_operators = True
     __slots__ = ("_mode_key",)  # each push looks for it, and an empty slot is the quickest miss
@@ -94,6 +95,20 @@ class UnwrappedMode(DispatchMode):
 def mode_blinder() -> Any:
     """A context in which no call reaches a dispatch mode."""
     return _ExcludeKeys(_KeySet(_KEYS.Python) | _KeySet(_KEYS.PythonTLSSnapshot))
+
+
+def register_ahead_of_modes(kernels: dict[str, Any]) -> Any:
+    """Register ATen kernels that run only under a mode or for a subclass. Returns their undoing."""
+    library = require("torch:_C._dispatch_library")("IMPL", "aten", "")
+    for name, kernel in kernels.items():
+        library.impl(name, _KEYS.PythonTLSSnapshot, kernel, True)
+    return library.reset
+
+
+def carry_on(operator: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
+    """From such a kernel, go on as if it were not there."""
+    below = keys & require("torch:_C._dispatch_keyset_full_after")(_KEYS.PythonTLSSnapshot)
+    return operator.redispatch(below, *args, **kwargs)
 
 
 def is_building_a_graph() -> bool:
@@ -172,6 +187,19 @@ def local_shard(tensor: torch.Tensor) -> torch.Tensor:
     shard = getattr(tensor, "_local_tensor", None)
     shard = getattr(tensor, "ds_tensor", None) if shard is None else shard
     return tensor if shard is None else shard
+
+
+def fused_attention(query: Any, key: Any, value: Any, **options: Any) -> torch.Tensor:
+    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(query, key, value, **options)[0]
+
+
+def written_arguments(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that an operator changes in place."""
+    return [
+        args[position] if position < len(args) else kwargs.get(argument.name)
+        for position, argument in enumerate(operator._schema.arguments)
+        if argument.alias_info and argument.alias_info.is_write
+    ]
 
 
 def storage_key(storage: torch.UntypedStorage) -> int:

@@ -16,7 +16,7 @@ from ..rules.custom import Method, custom_rules
 from ..rules.lookup import builtin_rule
 from ..rules.registry import Rule
 from ..rules.tensors import has_values, tensors_in
-from . import callers, compiling, fallback, hooks, internals, opaque, patching
+from . import callers, compiling, fallback, hooks, internals, opaque, patching, sensitive
 from .clock import clock_for
 from .logs import CappedLog, dtype_name
 from .stack import Stack
@@ -83,8 +83,8 @@ class Recorder:
         self.is_live = True
         Process.recorders += (self,)
         # Compiling comes first: it imports Dynamo, whose tables must hold the originals.
-        swaps = [compiling.EAGER, compiling.EXCEPTIONS, patching.FUNCTIONS, patching.METHODS]
-        swaps.append(hooks.SHARED)
+        swaps: list[Any] = [compiling.EAGER, compiling.EXCEPTIONS, patching.FUNCTIONS, patching.METHODS]
+        swaps += [hooks.SHARED, sensitive.VALUES_ONLY]
         for target in self._targets:
             swaps.append(
                 opaque.swap_for(target) if isinstance(target, Method) else patching.swap_for(target)

@@ -97,13 +97,22 @@ class Stack:
         if threading.get_ident() == self.ident:  # autograd's device threads borrow this stack
             self.ledger.note(owner, number)
 
-    def record(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any, read: int = -1) -> None:
-        """Count a call. `read` is the size of its arguments, if that is already known."""
+    def record(
+        self,
+        name: str,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        result: Any,
+        read: int = -1,
+        slot: Slot | None = None,
+    ) -> None:
+        """Count a call. Give the size of its arguments and its slot if they are already known."""
         if self.muted:
             return
-        slot = self.slot
-        if slot is None or not slot.firm or has_finished(self.frame):
-            slot = self.locate(claim=True)
+        if slot is None:
+            slot = self.slot
+            if slot is None or not slot.firm or has_finished(self.frame):
+                slot = self.locate(claim=True)
         cell = slot.cells.get(name) or self.recorder.open_cell(slot, name, result)
         cell.calls += 1
         rule, flops, macs = cell.rule, 0, 0

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..results.records import BACKWARD, RECOMPUTE
 from ..rules.tensors import tensors_in
+from .clock import overhead
 from .internals import next_sequence_number
 from .logs import CappedLog, dtype_name, shapes_in
 from .memory import MemoryTracker
@@ -26,7 +27,7 @@ def _harmless(method: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(method)
     def guarded(self: "Watcher", *args: Any) -> None:
         try:
-            with local.state.unobserved():
+            with overhead.measuring(), local.state.unobserved():
                 method(self, *args)
         except Exception as error:
             self.fault = self.fault or f"{type(error).__name__}: {error}".splitlines()[0][:200]

@@ -2,7 +2,6 @@
 
 import functools
 from collections import deque
-from time import perf_counter
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from torch.nn import Parameter
 from torch.overrides import handle_torch_function, has_torch_function
 
 from ..rules.lookup import builtin_rule
-from . import internals
+from . import internals, sensitive
 from .clock import FREE_UNITS, PRICED_UNITS, overhead
 from .fallback import Fallback, install
 from .internals import (
@@ -28,8 +27,6 @@ from .threads import Process, local
 _SCALARS = frozenset(
     {int, float, bool, str, type(None), torch.dtype, torch.device, torch.memory_format, torch.Size}
 )
-# Under any dispatch mode, torch works out these gradients another way, with other last digits.
-_MODE_SENSITIVE = ("prod", "cumprod")
 
 
 class Wrapper(functools.partial):  # type: ignore[type-arg]
@@ -98,37 +95,13 @@ def wrap(original: Any, name: str) -> Any:
         return _call_with_care(wrapper, name, args, kwargs)
 
     rule, all_scalars = builtin_rule(name), _SCALARS.issuperset
-    run = _shielding_backward(original, name) if name in _MODE_SENSITIVE else original
+    run = sensitive.shielding_backward(original, name)
     units = PRICED_UNITS if rule.price else FREE_UNITS
     wrapper = functools.update_wrapper(Wrapper(call), original)
     if not hasattr(original, "__objclass__"):
         return wrapper
     wrapper.__objclass__ = original.__objclass__  # type: ignore[attr-defined]
     return internals.as_method(wrapper)
-
-
-def _shielding_backward(original: Any, name: str) -> Any:
-    """`original`, with its backward run unseen by the fallback and priced as a whole."""
-
-    def before(grad_outputs: Any) -> None:
-        if mode_count() == 1 and type(mode_at(0)) is Fallback:
-            internals.running_node().metadata[Fallback] = pop_mode(None)
-
-    def after(grad_inputs: Any, grad_outputs: Any) -> None:
-        if mode := internals.running_node().metadata.pop(Fallback, None):
-            push_mode(mode)
-            with local.state.unobserved():
-                for stack in mode.owner.stacks if grad_inputs[0] is not None else ():
-                    stack.record(f"{name}_backward", grad_outputs, {}, grad_inputs[0])
-
-    def run(*args: Any, **kwargs: Any) -> Any:
-        result = original(*args, **kwargs)
-        if result.grad_fn is not None:
-            result.grad_fn.register_prehook(before)
-            result.grad_fn.register_hook(after)
-        return result
-
-    return run
 
 
 class _NotPlain(RuntimeError):
@@ -169,9 +142,10 @@ def _call_with_care(wrapper: Any, name: str, args: tuple[Any, ...], kwargs: dict
     intercepting = [x for x in flat if type(x) not in _SCALARS and _intercepts(x)]
     if intercepting or function_mode_is_on():
         return _offer_to_overriders(wrapper, intercepting, args, kwargs)
-    if modes > 1 or transforms_are_on() or jit_is_tracing():
+    if transforms_are_on() or jit_is_tracing():
         return original(*args, **kwargs)
-    if modes and not (type(mode_at(0)) is Fallback and builtin_rule(name).accepts(args, kwargs)):
+    is_alone = all(isinstance(mode_at(n), internals.OwnMode) for n in range(modes))
+    if modes and not (is_alone and builtin_rule(name).accepts(args, kwargs)):
         return original(*args, **kwargs)
     stacks = thread.stacks or [r.stack() for r in Process.recorders if r.methods.find()]
     if not stacks:
@@ -197,12 +171,11 @@ def _run_and_record(
         return result
     finally:
         thread.held, thread.busy = outer, False
-        started = perf_counter()
-        with thread.unobserved():
+        with overhead.measuring(), thread.unobserved():
             for call in work:
                 for stack in stacks:
                     stack.record(*call)
-        overhead.seconds += perf_counter() - started + 2 * PRICED_UNITS * overhead.unit
+        overhead.seconds += 3 * PRICED_UNITS * overhead.unit
 
 
 def _offer_to_overriders(

@@ -41,3 +41,8 @@ def write_whole(path: str | os.PathLike[str], text: str) -> None:
             draft.unlink(missing_ok=True)
     except OSError as error:
         raise OSError(error.errno, f"cannot write: {error.strerror}", os.fspath(path)) from error
+
+
+def wants_color(stream: object) -> bool:
+    is_terminal = getattr(stream, "isatty", bool)()
+    return is_terminal and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"

@@ -1,5 +1,166 @@
+"""The `Profile` that users hold: its measurements, and the ways to show and save them.
+
+The reports are imported as they are used, which keeps the start of a profile quick.
+"""
+
+import os
+import sys
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from ..results import devices, names, roofline, units
+from ..results.devices import Peaks
 from ..results.measurements import Measurements
+from .output import emit, encodable, wants_color, write_whole
+
+TABLE_SUFFIXES = {".csv": "csv", ".md": "markdown", ".rst": "rst", ".tex": "latex"}
+TRACE_SUFFIX = ".trace.json"
+SUFFIXES = (".json", ".html", ".txt", *TABLE_SUFFIXES, TRACE_SUFFIX)
 
 
 class Profile(Measurements):
-    pass
+    """What a run cost, by module, phase and operator."""
+
+    def report(
+        self,
+        *,
+        by: str = "module",
+        depth: int | None = None,
+        sort: str | None = None,
+        columns: Sequence[str] | None = None,
+        phase: str | None = None,
+        match: str | None = None,
+        convention: str = "all",
+        fold: bool = True,
+        device: str | Peaks | None = None,
+        color: bool = False,
+    ) -> str:
+        """The text report. Unless `depth` or `match` is given, it fits one screen.
+
+        Args:
+            by: "module" for the tree, or any other grouping of `rows`.
+            depth: show the whole tree down to this many levels.
+            sort: a column to order siblings by, largest first.
+            columns: which columns to show, by their keys in `rows`.
+            phase: count only this phase.
+            match: show only names or types that contain this text, or fit this glob.
+            convention: what the FLOPs include.
+            fold: show repeated blocks as one line.
+            device: add roofline estimates for this device.
+            color: use terminal colours.
+        """
+        from .selection import Selection
+        from .text import render
+
+        selection = Selection(by, depth, sort, columns, phase, match, convention, fold, device)
+        return render(self, selection, color)
+
+    def show(self, **options: Any) -> None:
+        """Print `report`, in colour if the output is a terminal."""
+        emit(self.report(**{"color": wants_color(sys.stdout), **options}) + "\n")
+
+    def table(self, format: str = "markdown", **options: Any) -> str:
+        """Every row as "markdown", "rst", "latex" or "csv", with the options of `report`."""
+        from .selection import Selection
+        from .tables import render
+
+        return render(self, format, Selection(**{"fold": False, **options}))
+
+    def html(self, *, convention: str = "all", device: str | Peaks | None = None) -> str:
+        """One page that needs no network."""
+        from .html import render
+
+        return render(self, convention, device)
+
+    def save(self, path: str | os.PathLike[str], **options: Any) -> None:
+        """Write the format that the suffix names. `options` go to `report`, `table` or `html`."""
+        suffix = suffix_of(path, SUFFIXES)
+        if suffix in TABLE_SUFFIXES:
+            text = self.table(TABLE_SUFFIXES[suffix], **options)
+        elif suffix == ".html":
+            text = self.html(**options)
+        elif suffix == ".txt":
+            text = self.report(**options) + "\n"
+        elif options:
+            raise TypeError(f"a {suffix} file holds everything, and takes no {', '.join(options)}")
+        else:
+            from ..results.storage import encode
+            from .trace import render
+
+            text = render(self) if suffix == TRACE_SUFFIX else encode(self)
+        write_whole(path, text)
+
+    def roofline(
+        self, device: str | Peaks | None = None, *, phase: str | None = None
+    ) -> list[dict[str, Any]]:
+        """Estimates by module: bytes moved, FLOPs a byte, what bounds it and its least time."""
+        self._phases(phase)
+        return roofline.roofline(self, devices.peaks_for(self, device), phase)
+
+    def mfu(
+        self,
+        device: str | Peaks | None = None,
+        *,
+        seconds: float | None = None,
+        recompute: bool = False,
+    ) -> float:
+        """The share of a device's peak that the matmul FLOPs reach. With `recompute`, the HFU.
+
+        `seconds` is the time that the same work takes unprofiled; the default is this profile's.
+        """
+        peaks = devices.peaks_for(self, device)
+        seconds = self.seconds() if seconds is None else seconds
+        if seconds is None or not seconds > 0:
+            raise ValueError(f"MFU needs a time above zero, not {seconds}; give seconds=...")
+        return roofline.utilization(self, peaks, seconds, recompute)
+
+    def __str__(self) -> str:
+        return encodable(self.report())
+
+    def __repr__(self) -> str:
+        if not vars(self):
+            return "<Profile, still running>"
+        totals = map(units.count, (self.flops(), self.macs(), self.params()))
+        short = ", some operators uncounted" if self.uncounted else ""
+        return "<Profile: {} FLOPs, {} MACs, {} parameters{}>".format(*totals, short)
+
+    def _repr_html_(self) -> str:
+        from .html import framed
+
+        return framed(self.html())
+
+    def __getattr__(self, name: str) -> Any:
+        if not name.startswith("__") and name in self.__dataclass_fields__:
+            raise RuntimeError("a profile is filled in when its with block ends; read it after that")
+        raise AttributeError(f"a Profile has no attribute {name!r}")
+
+
+def suffix_of(path: str | os.PathLike[str], known: Sequence[str]) -> str:
+    name = Path(path).name.lower()
+    suffix = TRACE_SUFFIX if name.endswith(TRACE_SUFFIX) else Path(name).suffix
+    return names.check("file suffix", suffix, known)
+
+
+def load(path: str | os.PathLike[str]) -> Profile:
+    """Read a profile that was saved as ``.json``."""
+    from ..results.storage import read
+
+    return Profile(**read(path))
+
+
+def as_profile(source: Profile | str | os.PathLike[str]) -> Profile:
+    if isinstance(source, Profile):
+        return source
+    if not isinstance(source, str | os.PathLike):
+        raise TypeError(f"expected a Profile or the path of one, not a {type(source).__name__}")
+    return load(source)
+
+
+def merge(profiles: Iterable[Profile | str | os.PathLike[str]]) -> Profile:
+    """One profile from those of several ranks. Files are read one at a time."""
+    from ..results.merging import merged_fields
+
+    if isinstance(profiles, str | os.PathLike | Profile):
+        raise TypeError("merge takes a list of profiles or paths, one for each rank")
+    return Profile(**merged_fields(map(as_profile, profiles)))

@@ -46,6 +46,7 @@ class Measurements:
     notes: tuple[str, ...]  # assumptions and limits that a reader must know
     rank: int | None
     ranks: tuple[Rank, ...] = field(default_factory=tuple)  # only in a merged profile
+    extras: dict[str, int] = field(default_factory=dict)  # from sizing, such as kv_cache_bytes
 
     def macs(
         self, module: str | None = None, *, phase: str | None = None, op: str | None = None
@@ -122,6 +123,16 @@ class Measurements:
                 entry = found.setdefault(work.op, {"calls": 0, "bytes": 0})
                 entry["calls"] += work.calls
                 entry["bytes"] += work.bytes
+        return found
+
+    @property
+    def imbalance(self) -> dict[str, float]:
+        """In a merged profile: how far the busiest rank is above the mean, as a fraction."""
+        found = {}
+        for figure in ("flops", "macs", "seconds", "peak_bytes"):
+            values = [getattr(rank, figure) for rank in self.ranks]
+            if values and None not in values:
+                found[figure] = max(values) * len(values) / sum(values) - 1 if any(values) else 0.0
         return found
 
     def __getitem__(self, module: str) -> Row:

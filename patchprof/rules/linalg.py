@@ -180,11 +180,7 @@ def matrix_sqrt(out: Any, input: Tensor) -> Counts:
     return _cubic(input, 33)
 
 
-# What follows is made of the operators above. Under any dispatch mode torch computes vectors that
-# these do not need, which changes their last digits. With rules of their own, they are patched.
-
-
-@prices("linalg_svdvals nuclear_norm", KIND)
+@prices("linalg_svdvals", KIND)
 def singular_values(out: Tensor, A: Tensor) -> Counts:
     """An SVD, with its vectors only if a gradient needs them"""
     return svd(out, A, compute_uv=out.requires_grad)
@@ -202,18 +198,3 @@ def eigenvalues(out: Tensor, input: Tensor) -> Counts:
     return (eig if out.requires_grad else eigvals)(out, input)
 
 
-@prices("linalg_norm linalg_matrix_norm", KIND)
-def norm(out: Tensor, input: Tensor, ord: Any = None, dim: Any = None) -> Counts:
-    """An SVD for the spectral and nuclear norms of matrices, otherwise one an element"""
-    dims = (dim,) if isinstance(dim, int) else dim or range(input.dim())[-2:]
-    if len(dims) != 2 or ord not in (2, -2, "nuc"):
-        return input.numel(), 0
-    return singular_values(out, input.movedim(tuple(dims), (-2, -1)))
-
-
-@prices("linalg_cond", KIND)
-def condition_number(out: Tensor, input: Tensor, p: Any = None) -> Counts:
-    """An SVD for the 2-norm, otherwise an inverse and two norms"""
-    if p in (None, 2, -2):
-        return singular_values(out, input)
-    return inverse(out, input)[0] + 2 * norm(out, input, p)[0], 0

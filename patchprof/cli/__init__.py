@@ -1,0 +1,1 @@
+"""The command line. Only ``model`` and ``run`` import torch."""

@@ -1,0 +1,84 @@
+"""Limits on what a model may cost, for continuous integration."""
+
+import re
+from collections.abc import Callable
+from fractions import Fraction
+from typing import NamedTuple
+
+from ..reports.escaping import printable
+from ..reports.profile import Profile
+from ..results import changes, units
+
+_MOST_BLAMED = 5
+
+
+class Limit(NamedTuple):
+    text: str
+    amount: int = 0
+    times_baseline: Fraction = Fraction(0)  # zero for an absolute limit
+
+
+class Figure(NamedTuple):
+    meaning: str
+    field: str  # in a module's own figures
+    show: Callable[[float], str] = units.count
+
+    def parse(self, text: str) -> Limit:
+        if percent := re.fullmatch(r"\+?(\d+\.?\d*|\.\d+)\s*%", text.strip()):
+            return Limit(text, 0, 1 + Fraction(percent[1]) / 100)
+        billion = 1 if self.show is units.size else 10**9  # 7B parameters, but 7B of memory
+        amount = units.parse_quantity(text.removeprefix("+"), bare_b=billion)
+        return Limit(text, amount, Fraction(text.startswith("+")))
+
+
+FIGURES = {
+    "flops": Figure("the most FLOPs", "flops"),
+    "macs": Figure("the most MACs", "macs"),
+    "params": Figure("the most parameters", "params"),
+    "memory": Figure("the highest peak, or if it was not tracked the most weights", "bytes", units.size),
+}
+
+
+def _total(profile: Profile, name: str, convention: str) -> int:
+    if name == "memory":
+        return sum(profile.memory()[:3]) if profile.peak_bytes is None else profile.peak_bytes  # type: ignore[arg-type]
+    return profile.flops(convention=convention) if name == "flops" else getattr(profile, name)()
+
+
+def breaches(
+    profile: Profile, limits: dict[str, Limit], baseline: Profile | None, convention: str
+) -> list[str]:
+    """A paragraph for each limit that is broken, or that cannot be shown to hold."""
+    found = []
+    for name, limit in limits.items():
+        show, total = FIGURES[name].show, _total(profile, name, convention)
+        base = baseline if limit.times_baseline else None
+        if base and name == "memory" and (base.peak_bytes is None) != (profile.peak_bytes is None):
+            raise ValueError("only one of the two profiles tracked memory, so they cannot be compared")
+        allowed = limit.amount + limit.times_baseline * (_total(base, name, convention) if base else 0)
+        if total > allowed:
+            blamed = _to_blame(profile, base, FIGURES[name], convention)
+            found.append(
+                f"over budget: {name} {show(total)}, which is {show(float(total - allowed))} above"
+                f" the limit of {show(float(allowed))} ({limit.text}){blamed}"
+            )
+        elif profile.uncounted and name in ("flops", "macs"):
+            missing = printable(", ".join(profile.uncounted))
+            found.append(f"the {name} budget cannot be checked, since these are uncounted: {missing}")
+    return found
+
+
+def _to_blame(profile: Profile, baseline: Profile | None, figure: Figure, convention: str) -> str:
+    """The modules that grew most, or with no baseline those that cost most themselves."""
+    if baseline:
+        own = {change.name: change.delta for change in changes.module_changes(baseline, profile, convention)}
+    else:
+        own = changes.own_figures(profile, convention)
+    costs = {name: getattr(figures, figure.field) for name, figures in own.items()}
+    worst = sorted(costs, key=costs.__getitem__, reverse=True)[:_MOST_BLAMED]
+    sign = "+" if baseline else ""
+    return "".join(
+        f"\n  {printable(name) or '(model)'}: {sign}{figure.show(costs[name])}"
+        for name in worst
+        if costs[name] > 0
+    )

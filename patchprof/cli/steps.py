@@ -1,0 +1,106 @@
+"""Finding the steps of a script that knows nothing of patchprof."""
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from torch.compiler import is_dynamo_compiling
+from torch.nn import Module
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from ..capture import internals
+from ..capture.swap import Site, Swap
+
+
+class StepWatcher:
+    """Calls `start` as step `first` begins, and `stop` as step `last` ends.
+
+    Once the script has made an optimizer, a step ends with each update. Until then, a step is a
+    call of a model: a module that has parameters and that no other module called.
+    """
+
+    def __init__(self, first: int, last: int, start: Callable[[], None], stop: Callable[[], None]) -> None:
+        self.first, self.last, self.done = first, last, 0
+        self._start, self._stop = start, stop
+        self._trains = self._has_started = False
+        self._depth = 0
+        self._module_hooks: list[Any] = []
+        self._step_hook: Any = None
+        self._spy = Swap(self._optimizer_site)
+
+    def __enter__(self) -> "StepWatcher":
+        self._spy.enable()
+        self._module_hooks = [
+            register_module_forward_pre_hook(self._before_call),
+            register_module_forward_hook(self._after_call, always_call=True),
+        ]
+        self._step_hook = register_optimizer_step_post_hook(self._after_update)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._spy.disable()
+        self._unhook_modules()
+        self._step_hook.remove()
+
+    def describe(self) -> str:
+        last, kind = min(self.last, self.done), "optimizer step" if self._trains else "model call"
+        if last < self.first:
+            return f"the script ended before the end of {kind} {self.first}"
+        return f"this is {kind} {last}" if last == self.first else f"this is the sum of {kind}s {self.first} to {last}"
+
+    def _optimizer_site(self) -> list[Site]:
+        original = Optimizer.add_param_group
+
+        @functools.wraps(original)
+        def noticing(*args: Any, **kwargs: Any) -> None:
+            if not (self._trains or self._has_started):
+                self._trains, self.done = True, 0
+            original(*args, **kwargs)
+
+        return [Site(Optimizer, "add_param_group", original, noticing)]
+
+    def _unhook_modules(self) -> None:
+        while self._module_hooks:
+            self._module_hooks.pop().remove()
+
+    def _is_watched(self) -> bool:
+        if is_dynamo_compiling():
+            return False
+        return threading.current_thread() is threading.main_thread() and internals.running_node() is None
+
+    def _before_call(self, module: Module, args: Any) -> None:
+        if self._is_watched():
+            self._depth += 1
+            if self._depth == 1 and _has_parameters(module):
+                self._start_if_due()
+                if self._trains:  # the updates mark the steps from here on
+                    self._unhook_modules()
+
+    def _after_call(self, module: Module, args: Any, result: Any) -> None:
+        if self._is_watched():
+            self._depth -= 1
+            if not (self._depth or self._trains) and _has_parameters(module):
+                self._end_step()
+
+    def _after_update(self, *_: Any) -> None:
+        if self._trains and not is_dynamo_compiling():
+            self._end_step()
+            self._start_if_due()
+
+    def _start_if_due(self) -> None:
+        if self.done + 1 == self.first and not self._has_started:
+            self._has_started = True
+            self._start()
+
+    def _end_step(self) -> None:
+        self.done += 1
+        if self.done == self.last:
+            self._stop()
+            self._unhook_modules()
+
+
+def _has_parameters(module: Module) -> bool:
+    return next(module.parameters(), None) is not None

@@ -1,0 +1,109 @@
+"""The report for a terminal."""
+
+import re
+import textwrap
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tabulate import tabulate
+
+from ..results import units
+from ..results.measurements import Measurements
+from . import summary
+from .columns import COLUMNS, cell
+from .escaping import printable
+from .remarks import remarks
+from .selection import Line, Selection
+
+HEIGHT, WIDTH = 45, 120
+_TOP_OPERATORS = 5
+_BOLD, _YELLOW, _PLAIN = "\x1b[1m", "\x1b[33m", "\x1b[0m"
+
+
+def render(profile: Measurements, selection: Selection, color: bool) -> str:
+    heading = f"{summary.title(profile)}: {summary.setting(profile, selection.convention)}"
+    head = [*wrapped([heading]), "", *_phases(profile, selection), ""]
+    facts = summary.facts(profile, selection.peaks(profile), selection.phase)
+    warnings = wrapped(remarks(profile, None, selection.phase))
+    operators = _operators(profile, selection) if selection.by == "module" else []
+    foot = ["", *operators, *wrapped(facts)]
+    room = max(HEIGHT - len(head) - len(foot) - len(warnings) - 2, 8)
+    lines = selection.lines(profile, room)
+    body = _grid(lines, selection.keys(lines))
+    report = head + body + foot + warnings
+    if color:
+        ruled = [n - 1 for n, line in enumerate(report) if line.startswith("--") and n]
+        for number in (0, *ruled):
+            report[number] = _BOLD + report[number] + _PLAIN
+        if len(warnings) > 1:
+            report[-len(warnings) :] = [_YELLOW + line + _PLAIN for line in warnings]
+    return "\n".join(report)
+
+
+def wrapped(sentences: Sequence[str]) -> list[str]:
+    """Lines that never part a number from its unit."""
+    glued = (re.sub(r"(?<=\d) ", "\0", printable(sentence)) for sentence in sentences)
+    return [
+        line.replace("\0", " ")
+        for sentence in glued
+        for line in textwrap.wrap(sentence, WIDTH, subsequent_indent="    ")
+    ]
+
+
+def grid(titles: Sequence[str], cells: list[list[str]], is_text: Sequence[bool]) -> list[str]:
+    """Aligned columns. If they are too wide, the widest text is shortened."""
+    cells = [[printable(text) for text in row] for row in cells]
+    widths = [max([len(title) + 2, *(len(row[n]) for row in cells)]) for n, title in enumerate(titles)]
+    shrinkable = [n for n, text in enumerate(is_text) if text]
+    while shrinkable and sum(widths) + 2 * (len(widths) - 1) > WIDTH:
+        # Names matter most, so the first column may be twice as wide as another.
+        widest = max(shrinkable, key=lambda n: widths[n] if n else widths[n] / 2)
+        if widths[widest] <= 12:
+            break
+        excess = sum(widths) + 2 * (len(widths) - 1) - WIDTH
+        widths[widest] -= max(min(excess, widths[widest]) // 8, 1)
+    table = tabulate(
+        [[_shortened(text, width) for text, width in zip(row, widths, strict=True)] for row in cells],
+        titles,
+        colalign=["left" if text else "right" for text in is_text] if cells else None,
+        disable_numparse=True,
+        preserve_whitespace=True,
+    )
+    return [line.rstrip() for line in table.splitlines()]
+
+
+def _shortened(text: str, width: int) -> str:
+    """The end of a dotted name says the most."""
+    if len(text) <= width:
+        return text
+    indent = min(len(text) - len(text.lstrip(" ")), width // 3)
+    text = text.lstrip(" ")
+    room = width - indent
+    return " " * indent + (text if len(text) <= room else ".." + text[2 - room :])
+
+
+def _grid(lines: list[Line], keys: list[str]) -> list[str]:
+    cells = [[cell(key, line[key]) for key in keys] for line in lines]
+    for row, line in zip(cells, lines, strict=True):
+        if "label" in line:
+            row[0] = "  " * min(line["depth"], WIDTH) + (line["label"] or "(model)")
+    return grid([COLUMNS[k].title for k in keys], cells, [COLUMNS[k].is_text for k in keys])
+
+
+def _phases(profile: Measurements, selection: Selection) -> list[str]:
+    ran: list[str | None] = [selection.phase] if selection.phase else [*summary.phases(profile)]
+    cells = []
+    for phase in ran + [None] * (len(ran) > 1):
+        flops = profile.flops(phase=phase, convention=selection.convention)
+        row = [phase or "total", units.count(profile.macs(phase=phase)), units.count(flops)]
+        if (seconds := profile.seconds(phase=phase)) is not None:
+            row += [units.duration(seconds), units.rate(flops / seconds) if seconds else ""]
+        cells.append(row)
+    titles = ["phase", "MACs", "FLOPs", "time", "rate"][: len(cells[0])]
+    return grid(titles, cells, [title == "phase" for title in titles])
+
+
+def _operators(profile: Measurements, selection: Selection) -> list[str]:
+    ranked = replace(selection, by="operator", sort=None, match=None).lines(profile)
+    top = [line for line in ranked[:_TOP_OPERATORS] if line["flops"]]
+    return [*_grid(top, ["operator", "calls", "macs", "flops", "flops_share"]), ""] if top else []

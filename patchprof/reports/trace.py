@@ -1,0 +1,39 @@
+"""Module calls by thread, in the Chrome trace format that Perfetto opens."""
+
+import json
+from typing import Any
+
+from ..results.measurements import Measurements
+from ..results.records import FORWARD, OUTSIDE, Span
+
+
+def render(profile: Measurements) -> str:
+    if not profile.spans:
+        raise ValueError("this profile holds no trace; make it with profile(trace=True)")
+    process = profile.rank or 0
+    threads = {name: n for n, name in enumerate(dict.fromkeys(s.thread for s in profile.spans), 1)}
+    events: list[dict[str, Any]] = [
+        {"ph": "M", "name": "thread_name", "pid": process, "tid": number, "args": {"name": name}}
+        for name, number in threads.items()
+    ]
+    for span in sorted(profile.spans, key=lambda span: (span.start, -span.seconds)):
+        events.append(
+            {
+                "ph": "X",
+                "name": _name(profile, span),
+                "cat": span.phase,
+                "pid": process,
+                "tid": threads[span.thread],
+                "ts": span.start * 1e6,
+                "dur": span.seconds * 1e6,
+                "args": {"type": profile[span.module].type, "flops": span.flops},
+            }
+        )
+    return json.dumps({"traceEvents": events, "otherData": {"notes": profile.notes}}) + "\n"
+
+
+def _name(profile: Measurements, span: Span) -> str:
+    row = profile[span.module]
+    if row.role == OUTSIDE:
+        return span.phase
+    return (row.name or row.type) + ("" if span.phase == FORWARD else f" ({span.phase})")

@@ -1,0 +1,86 @@
+"""What differs between two profiles."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from .measurements import Measurements
+from .records import BUFFER
+from .rows import by_operator, own_totals
+from .totals import parents_of
+
+ADDED, REMOVED, CHANGED = "added", "removed", "changed"
+
+
+class Figures(NamedTuple):
+    flops: int = 0
+    macs: int = 0
+    params: int = 0
+    bytes: int = 0  # of weights, buffers and tensors saved for backward
+    uncounted: int = 0
+
+    def plus(self, other: Iterable[int], sign: int = 1) -> "Figures":
+        return Figures(*(mine + sign * theirs for mine, theirs in zip(self, other, strict=True)))
+
+
+class Change(NamedTuple):
+    name: str
+    status: str
+    old: Figures
+    new: Figures
+
+    @property
+    def delta(self) -> Figures:
+        return self.new.plus(self.old, -1)
+
+
+def own_figures(profile: Measurements, convention: str) -> dict[str, Figures]:
+    """Each row without its children. A tied weight counts for the first row that holds it."""
+    figures, seen = {}, set()
+    for row in profile.modules:
+        own = own_totals(profile, row, None, convention)
+        weights = {weight.key: weight for weight in row.weights if weight.key not in seen}.values()
+        seen.update(weight.key for weight in weights)
+        params = sum(weight.whole for weight in weights if weight.role != BUFFER)
+        held = sum(weight.bytes for weight in weights) + row.saved_bytes
+        figures[row.name] = Figures(own.flops, own.macs, params, held, own.uncounted)
+    return figures
+
+
+def module_changes(old: Measurements, new: Measurements, convention: str) -> list[Change]:
+    """They add up to the whole change: a parent that stays shows only its own part."""
+    before, after = _merged_under_top(old, new, convention), _merged_under_top(new, old, convention)
+    return _changes(before, after)
+
+
+def _merged_under_top(
+    profile: Measurements, other: Measurements, convention: str
+) -> dict[str, Figures]:
+    """Own figures, but a subtree that `other` lacks is one entry."""
+    figures, rows, tops = own_figures(profile, convention), profile.modules, list[str]()
+    for row, parent in zip(rows, parents_of(rows), strict=True):
+        is_inside = parent >= 0 and rows[parent].name not in other and row.name not in other
+        tops.append(tops[parent] if is_inside else row.name)
+        if is_inside:
+            figures[tops[-1]] = figures[tops[-1]].plus(figures.pop(row.name))
+    return figures
+
+
+def operator_changes(old: Measurements, new: Measurements, convention: str) -> list[Change]:
+    before, after = (
+        {
+            row["operator"]: Figures(row["flops"], row["macs"], uncounted=row["uncounted"])
+            for row in by_operator(profile, None, convention)
+            if row["flops"] or row["macs"] or row["uncounted"]
+        }
+        for profile in (old, new)
+    )
+    return _changes(before, after)
+
+
+def _changes(before: dict[str, Figures], after: dict[str, Figures]) -> list[Change]:
+    found = []
+    for name in before | after:
+        if before.get(name) != after.get(name):
+            status = ADDED if name not in before else CHANGED if name in after else REMOVED
+            found.append(Change(name, status, before.get(name, Figures()), after.get(name, Figures())))
+    return sorted(found, key=lambda change: [-abs(difference) for difference in change.delta])

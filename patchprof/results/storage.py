@@ -1,0 +1,195 @@
+"""The JSON form of a profile. ``docs/file-format.rst`` describes it."""
+
+import json
+import math
+import os
+import types
+from collections.abc import Callable
+from dataclasses import fields
+from functools import cache
+from typing import Any, get_args, get_origin, get_type_hints
+
+from .measurements import Measurements
+from .records import PHASES, ROLES, WEIGHT_ROLES
+
+FORMAT, VERSION = "patchprof", 1
+MOST_BYTES = 2**29  # a million modules' worth
+MOST_DEPTH = 10_000
+_LARGEST = 10**40
+
+
+class ProfileFileError(ValueError):
+    """A file is not a profile that this release can read."""
+
+
+def encode(profile: Measurements) -> str:
+    body = {field.name: _plain(getattr(profile, field.name)) for field in fields(Measurements)}
+    return json.dumps({"format": FORMAT, "version": VERSION, **body}, allow_nan=False) + "\n"
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, tuple):
+        members = [_plain(x) if isinstance(x, (tuple, dict)) else x for x in value]
+        return dict(zip(value._fields, members, strict=True)) if hasattr(value, "_fields") else members
+    return {key: _plain(x) for key, x in value.items()} if isinstance(value, dict) else value
+
+
+def read(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """The fields of the profile in a file."""
+    with open(path, "rb") as file:
+        is_large = os.fstat(file.fileno()).st_size > MOST_BYTES
+        data = b"" if is_large else file.read(MOST_BYTES + 1)  # a pipe has no size to ask for
+    try:
+        if is_large or len(data) > MOST_BYTES:
+            raise ProfileFileError(f"it is larger than the limit of {MOST_BYTES // 2**20} MiB")
+        return _decode(_parse(data))
+    except ProfileFileError as error:
+        raise ProfileFileError(f"cannot load {os.fspath(path)}: {error}") from None
+
+
+def _parse(data: bytes) -> Any:
+    # An incomplete character at the end is then reported as what it is: a cut.
+    text = data.decode(json.detect_encoding(data), "replace").strip()
+    if not text:
+        raise ProfileFileError("it is empty")
+    if text[0] not in "{[":
+        raise ProfileFileError("it is not JSON; only a profile that was saved as .json can be loaded")
+    try:
+        return json.loads(text)
+    except RecursionError:
+        raise ProfileFileError("it is nested far more deeply than any profile") from None
+    except json.JSONDecodeError as error:
+        is_cut = text[-1] not in "}]" or error.pos >= len(text) or "Unterminated" in error.msg
+        problem = "it is truncated" if is_cut and "Extra" not in error.msg else "it is damaged"
+        raise ProfileFileError(f"{problem}: {error}") from None
+    except ValueError:
+        raise ProfileFileError("it is damaged: a number is far too long") from None
+
+
+def _decode(document: Any) -> dict[str, Any]:
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        raise ProfileFileError(f'it is JSON, but no profile: it lacks "format": "{FORMAT}"')
+    version = document.get("version")
+    if type(version) in (int, float) and version > VERSION:  # type: ignore[operator]
+        raise ProfileFileError(
+            f"it has the newer format version {version}, and this release reads up to {VERSION};"
+            " upgrade patchprof"
+        )
+    if version != VERSION:
+        raise ProfileFileError(f"its format version {version!r:.40} is not one that exists")
+    try:
+        values = _read_fields(document, _field_readers(Measurements))
+    except _Mismatch as mismatch:
+        where = ".".join(map(str, reversed(mismatch.path)))
+        raise ProfileFileError(f"it is damaged: {where!r:.80} {mismatch}") from None
+    _check(values)
+    return values
+
+
+class _Mismatch(Exception):
+    def __init__(self, problem: str) -> None:
+        super().__init__(problem)
+        self.path: list[Any] = []
+
+
+Reader = Callable[[Any], Any]
+
+
+def _expected(what: str, value: Any) -> _Mismatch:
+    shown = type(value).__name__ if isinstance(value, list | dict) else f"{value!r:.40}"
+    return _Mismatch(f"should be {what}, not {shown}")
+
+
+def _integer(value: Any) -> int:
+    if type(value) is float and value.is_integer() and abs(value) < 2**53:
+        value = int(value)
+    if type(value) is not int or not -1 <= value < _LARGEST:  # -1 is a ragged size
+        raise _expected("an exact count", value)
+    return value
+
+
+def _real(value: Any) -> float:
+    if type(value) not in (int, float) or not 0 <= value < _LARGEST or math.isnan(value):
+        raise _expected("a number of seconds", value)
+    return float(value)
+
+
+def _exactly(kind: type, what: str) -> Reader:
+    def check(value: Any) -> Any:
+        if type(value) is not kind:
+            raise _expected(what, value)
+        return value
+
+    return check
+
+
+_object, _array = _exactly(dict, "an object"), _exactly(list, "a list")
+_SIMPLE: dict[Any, Reader] = {
+    int: _integer,
+    float: _real,
+    str: _exactly(str, "text"),
+    bool: _exactly(bool, "true or false"),
+}
+
+
+@cache
+def _reader(hint: Any) -> Reader:
+    """The records' annotations are the schema."""
+    if hint in _SIMPLE:
+        return _SIMPLE[hint]
+    origin, members = get_origin(hint), get_args(hint)
+    if origin is None:
+        readers = _field_readers(hint)
+        return lambda value: hint(**_read_fields(_object(value), readers))
+    member = _reader(members[1] if origin is dict else members[0])
+    if origin is dict:
+        return lambda value: _read_fields(value, dict.fromkeys(_object(value), member))
+    if origin is tuple:
+        return lambda value: tuple(map(member, _array(value)))
+    assert members[1] is types.NoneType
+    return lambda value: None if value is None else member(value)
+
+
+def _field_readers(record: type) -> dict[str, Reader]:
+    return {name: _reader(hint) for name, hint in get_type_hints(record).items()}
+
+
+def _read_fields(value: dict[str, Any], readers: dict[str, Reader]) -> dict[str, Any]:
+    found = {}
+    for name, reader in readers.items():
+        try:
+            if name not in value:
+                raise _Mismatch("is missing")
+            found[name] = reader(value[name])
+        except _Mismatch as mismatch:
+            mismatch.path.append(name)
+            raise
+    return found
+
+
+def _check(values: dict[str, Any]) -> None:
+    """What the types cannot say: that the rows form trees, and that names refer to something."""
+    rows, operators, seen, depth = values["modules"], values["operators"], set(), -1
+    for row in rows:
+        phases = {*row.seconds, *(work.phase for work in row.work)}
+        counts = [n for work in row.work for n in (work.calls, work.macs, work.flops, work.bytes)]
+        counts += [n for weight in row.weights for n in (weight.whole, weight.local, weight.bytes)]
+        for is_sound, problem in (
+            (row.depth <= MOST_DEPTH, f"is deeper than the limit of {MOST_DEPTH:,} levels"),
+            (0 <= row.depth <= depth + 1, "has no parent at the depth above it"),
+            (row.name not in seen, "appears twice"),
+            (row.role in ROLES and all(w.role in WEIGHT_ROLES for w in row.weights), "has an unknown role"),
+            (phases.issubset(PHASES), "has an unknown phase"),
+            (all(work.op in operators for work in row.work), "calls an operator that is not listed"),
+            (min(counts, default=0) >= 0, "has a negative count"),
+        ):
+            if not is_sound:
+                raise ProfileFileError(f"it is damaged: the row {row.name!r:.80} {problem}")
+        seen.add(row.name)
+        depth = row.depth
+    if not rows:
+        raise ProfileFileError("it is damaged: it has no rows")
+    if any(call.op not in operators for call in values["calls"]):
+        raise ProfileFileError("it is damaged: a call is to an operator that is not listed")
+    if any(span.module not in seen for span in values["spans"]):
+        raise ProfileFileError("it is damaged: a span is of a module that is not listed")

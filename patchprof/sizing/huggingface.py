@@ -1,0 +1,175 @@
+"""Models of the transformers library, built from a config alone."""
+
+import inspect
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.nn import Module
+
+from ..capture.memory import bytes_of
+from ..extras import require
+from ..rules.tensors import tensors_in
+from .shapes import Input
+
+USUAL_LENGTH = 128
+# For a config that names no architecture, the first of these that fits it
+_HEADS = (
+    *("SpeechSeq2Seq", "Seq2SeqLM", "MaskedLM", "CausalLM"),
+    *("ImageClassification", "VideoClassification"),
+)
+_CHOICES = ("num_experts_per_tok", "num_selected_experts", "moe_topk", "moe_k", "top_k_experts")
+
+
+def builder(source: str, trust_remote_code: bool) -> Callable[[], Module]:
+    transformers = require("transformers")
+    config = _config(transformers, source, trust_remote_code)
+    for name in config.architectures or ():
+        kind = getattr(transformers, name, None)
+        if isinstance(config, getattr(kind, "config_class", None) or ()):
+            return lambda: kind._from_config(config)  # type: ignore[union-attr]  # noqa: B023
+    heads = (getattr(transformers, f"AutoModelFor{head}") for head in _HEADS)
+    remote = getattr(config, "auto_map", {}) if trust_remote_code else {}
+    fitting = (h for h in heads if type(config) in h._model_mapping or h.__name__ in remote)
+    auto = next(fitting, transformers.AutoModel)
+    return lambda: auto.from_config(config, trust_remote_code=trust_remote_code)
+
+
+def _config(transformers: Any, source: str, trust_remote_code: bool) -> Any:
+    path = Path(source).expanduser()
+    file = path / "config.json" if path.is_dir() else path
+    if path.is_dir() and not file.exists():
+        raise FileNotFoundError(f"{source} holds no config.json")
+    if not path.exists() and (source.startswith((".", "~")) or os.path.isabs(source)):
+        raise FileNotFoundError(f"there is no folder {source}")
+    if file.exists():
+        settings = _settings(file)
+        if settings["model_type"] in transformers.CONFIG_MAPPING and not trust_remote_code:
+            return transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(settings)
+    try:
+        where = str(path) if path.exists() else source
+        return transformers.AutoConfig.from_pretrained(where, trust_remote_code=trust_remote_code)
+    except OSError as error:
+        problem = str(error).splitlines()[0]
+        raise OSError(f"{source} is neither a folder nor a model on the hub: {problem}") from error
+    except ValueError as error:
+        if "trust_remote_code" not in str(error):
+            raise
+        raise ValueError(
+            f"{source} needs its own code to be run; if you trust it, add --trust-remote-code"
+        ) from error
+
+
+def _settings(file: Path) -> dict[str, Any]:
+    """Read here, since transformers refuses a file that was saved with a BOM or as UTF-16."""
+    if file.stat().st_size > 2**26:
+        raise ValueError(f"{file} is larger than the limit of 64 MiB for a config")
+    try:
+        settings = json.loads(file.read_bytes(), object_hook=_special_float)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{file} is not valid JSON: {error}") from None
+    if not isinstance(settings, dict) or not isinstance(settings.get("model_type"), str):
+        raise ValueError(f'{file} has no "model_type", so it is not a transformers config')
+    return settings
+
+
+def _special_float(value: dict[str, Any]) -> Any:
+    """How transformers writes an infinity."""
+    return float(value["__float__"]) if value.keys() == {"__float__"} else value
+
+
+def usual_inputs(model: Any, seq: int | None) -> list[Input]:
+    config, main = model.config, model.main_input_name
+    main = main if isinstance(main, str) else main[0]
+    accepted = inspect.signature(model.forward).parameters
+    length = seq or min(USUAL_LENGTH, longest_sequence(model) or USUAL_LENGTH)
+    if main == "input_ids":
+        inputs = [Input((1, length), "int64", main)]
+        if "pixel_values" in accepted and not model.can_generate():  # such as CLIP
+            inputs.append(_pixels(config))
+    elif main == "pixel_values":
+        if seq is not None and not config.is_encoder_decoder:
+            raise ValueError("an image model has no sequence length; use --input 1x3xHxW")
+        inputs = [_pixels(config)]
+    elif main == "input_values":
+        inputs = [Input((1, seq or 16_000), None, main)]
+    elif main == "input_features" and hasattr(config, "num_mel_bins"):
+        inputs = [Input((1, config.num_mel_bins, 2 * config.max_source_positions), None, main)]
+    else:
+        raise ValueError(f"the shape of {main} is not known; give it, as in --input {main}=1x80x100")
+    if config.is_encoder_decoder and "decoder_input_ids" in accepted:
+        inputs.append(Input((1, length), "int64", "decoder_input_ids"))
+    return inputs
+
+
+def _pixels(config: Any) -> Input:
+    vision = getattr(config, "vision_config", None) or getattr(config, "encoder", config)
+    size = getattr(vision, "image_size", 224)
+    sides = (size, size) if isinstance(size, int) else tuple(size)
+    frames = (vision.num_frames,) if hasattr(vision, "num_frames") else ()
+    return Input((1, *frames, getattr(vision, "num_channels", 3), *sides), None, "pixel_values")
+
+
+def _text_config(model: Any) -> Any:
+    config = getattr(model, "config", None)
+    return config.get_text_config() if hasattr(config, "get_text_config") else None  # type: ignore[union-attr]
+
+
+def longest_sequence(model: Any) -> int | None:
+    longest = getattr(_text_config(model), "max_position_embeddings", None)
+    return longest if isinstance(longest, int) and longest > 0 else None
+
+
+def ordinary_token(model: Any) -> int:
+    """An id that is neither padding nor the end of a sequence."""
+    config = _text_config(model)
+    special = [getattr(config, f"{kind}_token_id", None) for kind in ("pad", "eos", "bos")]
+    return next(token for token in range(1, 5) if token not in special)
+
+
+def call_options(model: Any, kwargs: dict[str, Any], train: bool) -> dict[str, Any]:
+    """No cache is built, and a language model computes its own loss."""
+    options: dict[str, Any] = {}
+    if hasattr(_text_config(model), "use_cache") and "input_ids" in kwargs:
+        accepted = inspect.signature(model.forward).parameters
+        options = {"use_cache": False} if "use_cache" in accepted else {}
+    has_head = _text_config(model) is not None and model.get_output_embeddings() is not None
+    targets = kwargs.get("decoder_input_ids", kwargs.get("input_ids"))
+    if train and has_head and targets is not None:
+        options["labels"] = targets
+    return options
+
+
+def active_params(model: Module) -> int | None:
+    """The parameters that one token meets, in a mixture of experts."""
+    config = _text_config(model)
+    chosen = next((n for key in _CHOICES if isinstance(n := getattr(config, key, None), int)), None)
+    idle = 0
+    for name, experts in model.named_modules() if chosen else ():
+        weights = list(experts.parameters()) if name.endswith(".experts") else []
+        if weights and chosen:
+            is_list = isinstance(experts, torch.nn.ModuleList | torch.nn.ModuleDict)
+            number = len(experts) if is_list else getattr(experts, "num_experts", len(weights[0]))  # type: ignore[arg-type]
+            idle += sum(weight.numel() for weight in weights) * (number - chosen) // number
+    return sum(weight.numel() for weight in model.parameters()) - idle if idle > 0 else None
+
+
+def next_token_call(kwargs: dict[str, Any], output: Any) -> tuple[dict[str, Any], int]:
+    """The arguments of the decode step after a prefill, and the bytes of its cache."""
+    key = next((k for k in ("past_key_values", "cache_params") if output.get(k) is not None), None)
+    if key is None:
+        raise ValueError("this model returned no cache, so it has no decode step")
+    ids = "decoder_input_ids" if "decoder_input_ids" in kwargs else "input_ids"
+    call = {ids: kwargs[ids][:, -1:], key: output[key], "use_cache": True}
+    if ids == "decoder_input_ids":
+        call["encoder_outputs"] = (output["encoder_last_hidden_state"],)
+    return call, _cache_bytes(output[key])
+
+
+def _cache_bytes(cache: Any) -> int:
+    parts = [*vars(cache).values(), *getattr(cache, "layers", ())]
+    held = sum(bytes_of(t) for t in tensors_in(vars(cache)) if t.is_floating_point())
+    return held + sum(_cache_bytes(part) for part in parts if "cache" in type(part).__module__)
