@@ -27,10 +27,11 @@ _CHOICES = ("num_experts_per_tok", "num_selected_experts", "moe_topk", "moe_k", 
 def builder(source: str, trust_remote_code: bool) -> Callable[[], Module]:
     transformers = require("transformers")
     config = _config(transformers, source, trust_remote_code)
-    for name in config.architectures or ():
+    config.architectures = config.architectures or []  # some auto classes iterate over it
+    for name in config.architectures:
         kind = getattr(transformers, name, None)
         if isinstance(config, getattr(kind, "config_class", None) or ()):
-            return lambda: kind._from_config(config)  # type: ignore[union-attr]  # noqa: B023
+            return lambda: kind._from_config(config)  # type: ignore[union-attr]
     heads = (getattr(transformers, f"AutoModelFor{head}") for head in _HEADS)
     remote = getattr(config, "auto_map", {}) if trust_remote_code else {}
     fitting = (h for h in heads if type(config) in h._model_mapping or h.__name__ in remote)
@@ -99,7 +100,9 @@ def usual_inputs(model: Any, seq: int | None) -> list[Input]:
     elif main == "input_features" and hasattr(config, "num_mel_bins"):
         inputs = [Input((1, config.num_mel_bins, 2 * config.max_source_positions), None, main)]
     else:
-        raise ValueError(f"the shape of {main} is not known; give it, as in --input {main}=1x80x100")
+        raise ValueError(
+            f"the shape of {main} is not known; give it, as in --input {main}=1x80x100"
+        )
     if config.is_encoder_decoder and "decoder_input_ids" in accepted:
         inputs.append(Input((1, length), "int64", "decoder_input_ids"))
     return inputs
@@ -130,6 +133,10 @@ def ordinary_token(model: Any) -> int:
     return next(token for token in range(1, 5) if token not in special)
 
 
+def generated_ids(kwargs: dict[str, Any]) -> str:
+    return "decoder_input_ids" if "decoder_input_ids" in kwargs else "input_ids"
+
+
 def call_options(model: Any, kwargs: dict[str, Any], train: bool) -> dict[str, Any]:
     """No cache is built, and a language model computes its own loss."""
     options: dict[str, Any] = {}
@@ -137,7 +144,7 @@ def call_options(model: Any, kwargs: dict[str, Any], train: bool) -> dict[str, A
         accepted = inspect.signature(model.forward).parameters
         options = {"use_cache": False} if "use_cache" in accepted else {}
     has_head = _text_config(model) is not None and model.get_output_embeddings() is not None
-    targets = kwargs.get("decoder_input_ids", kwargs.get("input_ids"))
+    targets = kwargs.get(generated_ids(kwargs))
     if train and has_head and targets is not None:
         options["labels"] = targets
     return options
@@ -152,7 +159,7 @@ def active_params(model: Module) -> int | None:
         weights = list(experts.parameters()) if name.endswith(".experts") else []
         if weights and chosen:
             is_list = isinstance(experts, torch.nn.ModuleList | torch.nn.ModuleDict)
-            number = len(experts) if is_list else getattr(experts, "num_experts", len(weights[0]))  # type: ignore[arg-type]
+            number = len(experts) if is_list else getattr(experts, "num_experts", len(weights[0]))
             idle += sum(weight.numel() for weight in weights) * (number - chosen) // number
     return sum(weight.numel() for weight in model.parameters()) - idle if idle > 0 else None
 
@@ -162,7 +169,7 @@ def next_token_call(kwargs: dict[str, Any], output: Any) -> tuple[dict[str, Any]
     key = next((k for k in ("past_key_values", "cache_params") if output.get(k) is not None), None)
     if key is None:
         raise ValueError("this model returned no cache, so it has no decode step")
-    ids = "decoder_input_ids" if "decoder_input_ids" in kwargs else "input_ids"
+    ids = generated_ids(kwargs)
     call = {ids: kwargs[ids][:, -1:], key: output[key], "use_cache": True}
     if ids == "decoder_input_ids":
         call["encoder_outputs"] = (output["encoder_last_hidden_state"],)

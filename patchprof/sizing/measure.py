@@ -17,7 +17,8 @@ from ..reports.profile import Profile
 from ..results import names, units
 from . import huggingface, specs, training
 from .shapes import Input, parse_input
-from .weightless import NeedsValuesError, weightless
+from .values import NeedsValuesError
+from .weightless import weightless
 
 _SMALL_MODEL = 2**29  # bytes of weights that are cheap to make for real
 _DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "fp64": "float64"}
@@ -118,14 +119,16 @@ class _Job:
             inputs = self.inputs or self.source.usual_inputs(model, self.seq)
             if self.batch:
                 inputs = [one._replace(shape=(self.batch, *one.shape[1:])) for one in inputs]
-            described = ", ".join(f"{one.name or ''} {units.shape(one.shape)}".strip() for one in inputs)
+            described = ", ".join(
+                f"{one.name or ''} {units.shape(one.shape)}".strip() for one in inputs
+            )
             self.progress(f"running on {described}")
             try:
                 with torch.no_grad():
                     result = self._measure(model, inputs, device)
             except NeedsValuesError:
                 raise
-            except (RuntimeError, TypeError, IndexError, AssertionError) as error:
+            except (RuntimeError, TypeError, LookupError, AssertionError, AttributeError) as error:
                 raise ValueError(
                     f"{type(model).__name__} failed on the input {described} (set it with --input):"
                     f" {type(error).__name__}: {error}"
@@ -147,7 +150,9 @@ class _Job:
                 model = training.with_lora(model, *self.lora)
         if self.checkpointing:
             training.enable_checkpointing(model, reentrant=self.checkpointing == "reentrant")
-        self.weight_bytes = sum(weight.nbytes for weight in model.parameters() if not is_lazy(weight))
+        self.weight_bytes = sum(
+            weight.nbytes for weight in model.parameters() if not is_lazy(weight)
+        )
         return model.train(self.optimizer is not None)
 
     def _measure(self, model: Module, inputs: list[Input], device: torch.device) -> Profile:
@@ -164,7 +169,8 @@ class _Job:
         if self.optimizer is None:
             return self._profile(model, device, lambda: forward)
         step = training.training_step(model, forward, self.optimizer)
-        step()  # the optimizer's state exists from the second step on
+        with profile(model):  # so that an error can name its module
+            step()  # the optimizer's state exists from the second step on
 
         def prepare() -> Callable[[], None]:
             model.zero_grad()
@@ -172,7 +178,9 @@ class _Job:
 
         return self._profile(model, device, prepare)
 
-    def _measure_decoding(self, model: Any, kwargs: dict[str, Any], device: torch.device) -> Profile:
+    def _measure_decoding(
+        self, model: Any, kwargs: dict[str, Any], device: torch.device
+    ) -> Profile:
         if not (hasattr(model, "can_generate") and model.can_generate()):
             raise ValueError(f"{type(model).__name__} does not generate, so it has no decode step")
         with profile(model) as prefill:
@@ -182,12 +190,16 @@ class _Job:
         # A step grows its cache, so each gets a copy.
         result = self._profile(model, device, lambda: _bound(model, copy.deepcopy(call)))
         extras = {
-            "context": kwargs.get("decoder_input_ids", kwargs.get("input_ids")).shape[1],
+            "context": kwargs[huggingface.generated_ids(kwargs)].shape[1],
             "prefill_macs": prefill.macs(),
             "prefill_flops": prefill.flops(),
             "kv_cache_bytes": cache_bytes,
         }
-        short = [f"the prefill left {', '.join(prefill.uncounted)} uncounted"] if prefill.uncounted else []
+        short = (
+            [f"the prefill left {', '.join(prefill.uncounted)} uncounted"]
+            if prefill.uncounted
+            else []
+        )
         return replace(result, extras=extras, notes=(*result.notes, *short))
 
     def _profile(self, model: Module, device: torch.device, prepare: Callable[[], Any]) -> Profile:
@@ -200,10 +212,15 @@ class _Job:
         run = prepare()
         with profile(model) as timed:  # warm by now, and free of the memory tracking's cost
             run()
-        rows = tuple(row._replace(seconds=timed[row.name].seconds if row.name in timed else {}) for row in tracked)
+        rows = tuple(
+            row._replace(seconds=timed[row.name].seconds if row.name in timed else {})
+            for row in tracked
+        )
         notes = tracked.notes
         if self.repeat:
-            samples = [measure_latency(prepare(), warm_up=0, runs=1).median for _ in range(self.repeat)]
+            samples = [
+                measure_latency(prepare(), warm_up=0, runs=1).median for _ in range(self.repeat)
+            ]
             notes += (f"unprofiled, a run takes {Latency.of(samples)}",)
         return replace(tracked, modules=rows, notes=notes)
 
@@ -219,7 +236,9 @@ def _copy_on(device: torch.device, model: Module) -> Module:
         if not is_lazy(weight):
             data = weight.detach().to(device, copy=True)
             is_parameter = isinstance(weight, torch.nn.Parameter)
-            moved[id(weight)] = torch.nn.Parameter(data, weight.requires_grad) if is_parameter else data
+            moved[id(weight)] = (
+                torch.nn.Parameter(data, weight.requires_grad) if is_parameter else data
+            )
     return copy.deepcopy(model, moved)
 
 

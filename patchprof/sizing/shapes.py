@@ -4,7 +4,9 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-_FORM = re.compile(r"(?:([A-Za-z_]\w*)\s*=)?\s*(?:torch\.Size)?[(\[\s]*(.*?)[)\]\s]*(?::\s*([\w.]+))?", re.DOTALL)
+_FORM = re.compile(
+    r"(?:([A-Za-z_]\w*)\s*=)?\s*(?:torch\.Size)?[(\[\s]*(.*?)[)\]\s]*(?::\s*([\w.]+))?", re.DOTALL
+)
 _SEPARATOR = re.compile(r"\s*[x,*\u00d7]\s*|\s+", re.IGNORECASE)
 
 

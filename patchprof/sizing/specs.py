@@ -63,7 +63,9 @@ def _images(shape: Any, seq: int | None) -> list[Input]:
 
 def _torchvision(name: str) -> Source:
     models = require("torchvision.models")
-    builder = models.get_model_builder(names.check("torchvision model", name.lower(), models.list_models()))
+    builder = models.get_model_builder(
+        names.check("torchvision model", name.lower(), models.list_models())
+    )
     # Neither may download anything, nor warn of a slow initialisation.
     options: dict[str, Any] = {"weights": None}
     if "weights_backbone" in inspect.signature(builder).parameters:
@@ -73,10 +75,14 @@ def _torchvision(name: str) -> Source:
 
     def usual_inputs(model: Any, seq: int | None) -> list[Input]:
         transforms = next(iter(models.get_model_weights(name))).transforms
-        size = getattr(model, "image_size", getattr(transforms, "keywords", {}).get("crop_size", 224))
+        size = getattr(
+            model, "image_size", getattr(transforms, "keywords", {}).get("crop_size", 224)
+        )
         sides = (size, size) if isinstance(size, int) else tuple(size)
         frames = (16,) if ".video." in builder.__module__ else ()
-        return _images((3, *frames, *sides), seq) * (2 if ".optical_flow." in builder.__module__ else 1)
+        return _images((3, *frames, *sides), seq) * (
+            2 if ".optical_flow." in builder.__module__ else 1
+        )
 
     return Source(lambda: builder(**options), usual_inputs)
 

@@ -41,7 +41,9 @@ def with_lora(model: Module, rank: int, targets: Sequence[str] | None) -> Module
         raise ValueError(f"name the layers to adapt with --lora-targets: {error}") from error
 
 
-def training_step(model: Module, forward: Callable[[], Any], optimizer_name: str) -> Callable[[], None]:
+def training_step(
+    model: Module, forward: Callable[[], Any], optimizer_name: str
+) -> Callable[[], None]:
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     if not weights:
         raise ValueError(f"{type(model).__name__} has no trainable parameters")
