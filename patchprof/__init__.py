@@ -1,9 +1,68 @@
 """What a PyTorch model costs, module by module. Importing this patches nothing."""
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .api import UncountedError, profile, scope
+    from .capture.patching import (
+        disable_functional_hooks,
+        disable_tensor_hooks,
+        enable_functional_hooks,
+        enable_tensor_hooks,
+    )
+    from .flops_profiler import (
+        FlopsProfiler,
+        get_module_duration,
+        get_module_flops,
+        get_module_macs,
+    )
+    from .latency import measure_latency
+    from .model_profile import get_model_profile
+    from .reports.comparison import compare
+    from .reports.deepspeed_units import (
+        bytes_to_string,
+        duration_to_string,
+        flops_to_string,
+        macs_to_string,
+        number_to_string,
+        params_to_string,
+    )
+    from .reports.profile import Profile, load, merge
+    from .results.devices import Peaks
+    from .rules.custom import Cost, rule
+    from .sizing.measure import size
 
 __version__ = "0.1.0"
+__all__ = [
+    "Cost",
+    "FlopsProfiler",
+    "Peaks",
+    "Profile",
+    "UncountedError",
+    "bytes_to_string",
+    "compare",
+    "disable_functional_hooks",
+    "disable_tensor_hooks",
+    "duration_to_string",
+    "enable_functional_hooks",
+    "enable_tensor_hooks",
+    "flops_to_string",
+    "get_model_profile",
+    "get_module_duration",
+    "get_module_flops",
+    "get_module_macs",
+    "load",
+    "macs_to_string",
+    "measure_latency",
+    "merge",
+    "number_to_string",
+    "params_to_string",
+    "profile",
+    "rule",
+    "scope",
+    "size",
+]
 
 # Names are imported on first use, so that reading a saved profile does not wait for torch.
 _HOMES = {
@@ -37,7 +96,6 @@ _HOMES = {
     "rules.custom": ("rule", "Cost"),
 }
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names}
-__all__ = sorted(_HOME_OF)
 
 
 def __getattr__(name: str) -> Any:

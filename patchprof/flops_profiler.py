@@ -12,9 +12,9 @@ from torch.nn import Module
 from .api import check_model
 from .capture import hooks
 from .capture.clock import overhead
-from .capture.swap import Site, Swap
 from .capture.recorder import Recorder
 from .capture.snapshot import snapshot
+from .capture.swap import Site, Swap
 from .capture.tree import Node
 from .reports import deepspeed_layout
 from .reports.deepspeed_layout import Engine, Forward

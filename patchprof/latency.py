@@ -38,7 +38,9 @@ def wait_for_device() -> None:
 def measure_latency(run: Callable[[], object], *, warm_up: int = 3, runs: int = 20) -> Latency:
     """Call `run` `warm_up` times, then time it `runs` times."""
     if not callable(run):
-        raise TypeError(f"give a function to time, such as lambda: model(x); got {type(run).__name__}")
+        raise TypeError(
+            f"give a function to time, such as lambda: model(x); got {type(run).__name__}"
+        )
     for name, number, least in (("warm_up", warm_up, 0), ("runs", runs, 1)):
         if not isinstance(number, int) or number < least:
             raise ValueError(f"{name} is a whole number from {least} up, not {number!r}")

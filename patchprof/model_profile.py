@@ -16,8 +16,8 @@ from .results import names
 def get_model_profile(
     model: Module,
     input_shape: Sequence[int] | None = None,
-    args: Sequence[Any] = [],  # noqa: B006 (DeepSpeed's defaults, never changed here)
-    kwargs: Mapping[str, Any] = {},  # noqa: B006
+    args: Sequence[Any] = [],
+    kwargs: Mapping[str, Any] = {},
     print_profile: bool = True,
     detailed: bool = True,
     module_depth: int = -1,

@@ -35,7 +35,8 @@ def _run(op, sample, backward):
     results = tree_leaves(op(sample.input, *sample.args, **sample.kwargs))
     inputs = tree_leaves((sample.input, sample.args, sample.kwargs))
     inputs, outputs = (
-        [x for x in values if torch.is_tensor(x) and x.requires_grad] for values in (inputs, results)
+        [x for x in values if torch.is_tensor(x) and x.requires_grad]
+        for values in (inputs, results)
     )
     if backward and inputs and outputs:
         ones = [torch.ones_like(output) for output in outputs]
@@ -46,7 +47,9 @@ def _run(op, sample, backward):
 def check_operator(op, backward=False, limit=None):
     outcome, backward = Outcome(), backward and op.supports_autograd
     is_repeatable = not op.has_nondeterministic_output and "empty" not in op.name
-    for plain, twin in zip(_samples(op, backward, limit), _samples(op, backward, limit), strict=True):
+    for plain, twin in zip(
+        _samples(op, backward, limit), _samples(op, backward, limit), strict=True
+    ):
         expected = None
         with contextlib.suppress(Exception):  # a sample that this build of torch cannot run
             expected = _run(op, plain, backward)

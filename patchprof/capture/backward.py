@@ -104,7 +104,7 @@ def _maker(tensor: Any) -> Any:
 
 
 def walk(graph_nodes: list[Any], admit: Any) -> Iterator[Any]:
-    """The graph above these nodes, as far as `admit` lets it go. That must refuse a second visit."""
+    """The graph above these nodes, as far as `admit` allows. It must refuse a second visit."""
     while graph_nodes:
         graph_node = graph_nodes.pop()
         if admit(graph_node):

@@ -47,9 +47,9 @@ class MethodFinder:
             self._classes = len(classes)
             self._files = frozenset[str]().union(*map(_source_files, tuple(classes)))
         for frame in frames(until):
-            if frame.f_code.co_filename in self._files:
-                if node := self._forest.find(receiver(frame)):
-                    return node
+            is_near = frame.f_code.co_filename in self._files
+            if is_near and (node := self._forest.find(receiver(frame))):
+                return node
         return None
 
 
@@ -57,7 +57,6 @@ def outermost_holder(module: Module) -> Module:
     """The outermost module that holds `module` and is running a method, such as ``generate``."""
     for frame in frames():
         caller = receiver(frame) if frame.f_code.co_name != "__init__" else None
-        if isinstance(caller, Module) and caller is not module:
-            if any(member is module for member in caller.modules()):
-                module = caller
+        if isinstance(caller, Module) and any(member is module for member in caller.modules()):
+            module = caller
     return module

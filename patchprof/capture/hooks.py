@@ -24,8 +24,8 @@ from . import callers, fallback, internals
 from .backward import LONG_PAGE, graph_nodes
 from .clock import INSIDE_UNITS, OUTSIDE_UNITS, overhead
 from .internals import identity
-from .swap import Site, Swap
 from .stack import Stack, has_finished
+from .swap import Site, Swap
 from .tree import Node
 
 if TYPE_CHECKING:
@@ -91,6 +91,7 @@ def enter(stack: Stack, module: Module, node: Node | None, frame: FrameType | No
         fallback.install()
     recorder, caller = stack.recorder, stack.locate()
     is_recomputed = caller.phase in (RECOMPUTE, BACKWARD)
+    node = node or recorder.forest.find(module)
     if node is None and not (caller.node.in_model or is_recomputed):
         node = recorder.adopt(module)
     overhead.seconds += perf_counter() - started
@@ -99,7 +100,7 @@ def enter(stack: Stack, module: Module, node: Node | None, frame: FrameType | No
     if stack.is_guest and not _is_in_model(stack) and frame:
         stack.inputs = graph_nodes(internals.call_inputs(frame))
     node = node.place_under(caller.node)
-    node.calls += not is_recomputed
+    node.calls += not is_recomputed and identity(module) is node.identity
     stack.push(module, frame, node.slot(RECOMPUTE if is_recomputed else FORWARD))
     overhead.seconds += INSIDE_UNITS * overhead.unit
 

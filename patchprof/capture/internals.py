@@ -81,6 +81,16 @@ GLOBAL_HOOKS = [
 ]
 
 
+# torch's wrappers around a whole module, by the attribute that holds it
+WRAPPED_IN = {
+    "DistributedDataParallel": "module",
+    "DataParallel": "module",
+    "FullyShardedDataParallel": "_fsdp_wrapped_module",
+    "CheckpointWrapper": "_checkpoint_wrapped_module",
+    "OptimizedModule": "_orig_mod",
+}
+
+
 class OwnMode(DispatchMode):
     """A dispatch mode of ours. torch does not wrap its handler in a costly guard against Dynamo."""
 
@@ -178,8 +188,21 @@ def saved_tensors(graph_node: Any) -> Iterator[torch.Tensor]:
             except RuntimeError:  # already freed
                 continue
             for slot in saved if isinstance(saved, tuple) else (saved,):
-                if isinstance(data := getattr(slot, "data", None), torch.Tensor):
-                    yield data
+                kept = [slot, *_checkpoint_inputs(slot)]
+                values = (getattr(one, "data", None) for one in kept)
+                yield from (value for value in values if isinstance(value, torch.Tensor))
+
+
+def _checkpoint_inputs(saved: Any) -> list[Any]:
+    """Non-reentrant checkpointing keeps its inputs in its unpack hook, and not in the graph."""
+    cells = getattr(getattr(saved, "unpack_hook", None), "__closure__", None) or ()
+    frames = [cell.cell_contents for cell in cells]
+    return [
+        x
+        for frame in frames
+        if type(frame).__name__ == "_CheckpointFrame"
+        for x in frame.saved_args
+    ]
 
 
 def local_shard(tensor: torch.Tensor) -> torch.Tensor:
@@ -190,7 +213,9 @@ def local_shard(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def fused_attention(query: Any, key: Any, value: Any, **options: Any) -> torch.Tensor:
-    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(query, key, value, **options)[0]
+    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(query, key, value, **options)[
+        0
+    ]
 
 
 def written_arguments(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:

@@ -15,8 +15,8 @@ def swap_for(method: Method) -> Swap:
 
 
 def _site(method: Method) -> Site:
-    original = inspect.getattr_static(*method)
-    function = getattr(*method)
+    original = inspect.getattr_static(method.owner, method.attribute)
+    function = getattr(method.owner, method.attribute)
 
     @functools.wraps(function)
     def priced(*args: Any, **kwargs: Any) -> Any:
@@ -37,5 +37,8 @@ def _site(method: Method) -> Site:
         return result
 
     return Site(
-        *method, original, staticmethod(priced) if isinstance(original, staticmethod) else priced
+        method.owner,
+        method.attribute,
+        original,
+        staticmethod(priced) if isinstance(original, staticmethod) else priced,
     )

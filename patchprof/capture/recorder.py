@@ -83,7 +83,12 @@ class Recorder:
         self.is_live = True
         Process.recorders += (self,)
         # Compiling comes first: it imports Dynamo, whose tables must hold the originals.
-        swaps: list[Any] = [compiling.EAGER, compiling.EXCEPTIONS, patching.FUNCTIONS, patching.METHODS]
+        swaps: list[Any] = [
+            compiling.EAGER,
+            compiling.EXCEPTIONS,
+            patching.FUNCTIONS,
+            patching.METHODS,
+        ]
         swaps += [hooks.SHARED, sensitive.VALUES_ONLY]
         for target in self._targets:
             swaps.append(

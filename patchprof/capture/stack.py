@@ -149,7 +149,7 @@ class Stack:
             found = self._locate_in_backward(graph_node)
         if claim and (number := next_sequence_number()) != self.ledger.number:
             self.note(found.node, number)
-        if graph_node is not None and found is not slot and self.token is BACKWARD:
+        if self.token is BACKWARD and found.phase is BACKWARD and found is not slot:
             self.move(found, self.clock.now())
         return found
 

@@ -13,7 +13,16 @@ if TYPE_CHECKING:
 
 
 class ThreadState:
-    __slots__ = ("stacks", "direct", "fallback", "busy", "careful", "held", "needs_dynamo", "may_lose_fallback")
+    __slots__ = (
+        "stacks",
+        "direct",
+        "fallback",
+        "busy",
+        "careful",
+        "held",
+        "needs_dynamo",
+        "may_lose_fallback",
+    )
 
     def __init__(self) -> None:
         self.stacks: tuple[Stack, ...] = ()  # one for each recorder that is watching this thread

@@ -100,12 +100,19 @@ def _nothing() -> None:
     return None
 
 
+def _inside(module: Module) -> Module | None:
+    attribute = internals.WRAPPED_IN.get(type(module).__name__)
+    return internals.children(module).get(attribute) if attribute else None
+
+
 class Forest:
     """The trees of the models that were named, and of those found running beside them."""
 
     def __init__(self, models: dict[str, Module], ignored: Collection[type]) -> None:
         self.ignored = ignored
         self.index: dict[int, Node] = {}  # by identity: a module's first place
+        # Wrappers such as DistributedDataParallel, by identity. They have no row of their own.
+        self.wrappers: dict[int, tuple[Any, Node]] = {}
         self.classes: set[type] = set()
         self.outside = Node(OUTSIDE_NAME, OUTSIDE, None)
         self.scopes: dict[str, Node] = {}
@@ -116,9 +123,10 @@ class Forest:
         if not isinstance(module, Module):
             return None
         try:
-            return self.index.get(id(internals.identity(module)))
+            key = id(internals.identity(module))
         except AttributeError:  # still being constructed
             return None
+        return self.wrappers[key][1] if key in self.wrappers else self.index.get(key)
 
     def scope(self, name: str, within: Node) -> Node:
         if within is not self.outside:
@@ -129,7 +137,7 @@ class Forest:
         """Give a tree to a model that nobody named, unless it only wraps one that has a tree."""
         if type(model) in self.ignored or any(self.find(m) in self.named for m in model.modules()):
             return None
-        kind = type(model).__name__
+        kind = type(model if _inside(model) is None else _inside(model)).__name__
         # A module that is made anew for each step, such as a loss, keeps one row.
         root = next((r for r in self.found if r.label == kind and r.module() is None), None)
         if root is None:
@@ -160,6 +168,9 @@ class Forest:
         pending = [(top, model)]
         while pending:
             node, module = pending.pop()
+            while (inner := _inside(module)) is not None:
+                self.wrappers[id(internals.identity(module))] = internals.identity(module), node
+                module = inner
             if node.module() is not module:
                 self._bind(node, module)
             if children := internals.children(module):

@@ -29,7 +29,7 @@ _SCALARS = frozenset(
 )
 
 
-class Wrapper(functools.partial):  # type: ignore[type-arg]
+class Wrapper(functools.partial):
     """Passes for its original in tables, pickles and TorchScript, where a closure would not."""
 
     __wrapped__: Any

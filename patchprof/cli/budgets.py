@@ -35,13 +35,15 @@ FIGURES = {
     "flops": Figure("the most FLOPs", "flops"),
     "macs": Figure("the most MACs", "macs"),
     "params": Figure("the most parameters", "params"),
-    "memory": Figure("the highest peak, or if it was not tracked the most weights", "bytes", units.size),
+    "memory": Figure(
+        "the highest peak, or if it was not tracked the most weights", "bytes", units.size
+    ),
 }
 
 
 def _total(profile: Profile, name: str, convention: str) -> int:
     if name == "memory":
-        return sum(profile.memory()[:3]) if profile.peak_bytes is None else profile.peak_bytes  # type: ignore[arg-type]
+        return sum(profile.memory()[:3]) if profile.peak_bytes is None else profile.peak_bytes
     return profile.flops(convention=convention) if name == "flops" else getattr(profile, name)()
 
 
@@ -54,8 +56,12 @@ def breaches(
         show, total = FIGURES[name].show, _total(profile, name, convention)
         base = baseline if limit.times_baseline else None
         if base and name == "memory" and (base.peak_bytes is None) != (profile.peak_bytes is None):
-            raise ValueError("only one of the two profiles tracked memory, so they cannot be compared")
-        allowed = limit.amount + limit.times_baseline * (_total(base, name, convention) if base else 0)
+            raise ValueError(
+                "only one of the two profiles tracked memory, so they cannot be compared"
+            )
+        allowed = limit.amount + limit.times_baseline * (
+            _total(base, name, convention) if base else 0
+        )
         if total > allowed:
             blamed = _to_blame(profile, base, FIGURES[name], convention)
             found.append(
@@ -64,14 +70,19 @@ def breaches(
             )
         elif profile.uncounted and name in ("flops", "macs"):
             missing = printable(", ".join(profile.uncounted))
-            found.append(f"the {name} budget cannot be checked, since these are uncounted: {missing}")
+            found.append(
+                f"the {name} budget cannot be checked, since these are uncounted: {missing}"
+            )
     return found
 
 
 def _to_blame(profile: Profile, baseline: Profile | None, figure: Figure, convention: str) -> str:
     """The modules that grew most, or with no baseline those that cost most themselves."""
     if baseline:
-        own = {change.name: change.delta for change in changes.module_changes(baseline, profile, convention)}
+        own = {
+            change.name: change.delta
+            for change in changes.module_changes(baseline, profile, convention)
+        }
     else:
         own = changes.own_figures(profile, convention)
     costs = {name: getattr(figures, figure.field) for name, figures in own.items()}

@@ -56,7 +56,9 @@ def _diff(options: Namespace) -> int:
     from ..reports.comparison import SUFFIXES, compare
 
     outputs = Outputs(options, SUFFIXES)
-    comparison = compare(outputs.baseline or options.old, options.new, convention=options.convention)
+    comparison = compare(
+        outputs.baseline or options.old, options.new, convention=options.convention
+    )
     for path in outputs.paths:
         comparison.save(path)
     emit(comparison.report() + "\n")

@@ -30,7 +30,9 @@ class Outputs:
         self.paths = [Path(path).absolute() for path in options.output]  # a script may chdir
         for path in self.paths:
             suffix_of(path, suffixes)
-        self.limits = {name: given[f"max_{name}"] for name in budgets.FIGURES if f"max_{name}" in given}
+        self.limits = {
+            name: given[f"max_{name}"] for name in budgets.FIGURES if f"max_{name}" in given
+        }
         baseline = given.get("baseline", given.get("old"))
         self.baseline = None if baseline is None else load(baseline)
         if not self.baseline and any(limit.times_baseline for limit in self.limits.values()):

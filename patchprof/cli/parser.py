@@ -137,7 +137,14 @@ def _diff(add: Any) -> None:
 def _add_report_flags(command: argparse.ArgumentParser, is_diff: bool) -> None:
     add = command.add_argument_group("report").add_argument
     suffixes = ".txt, .md or .html" if is_diff else ".json, .html, .csv, .md, .rst, .tex or .txt"
-    add("-o", "--output", action="append", default=[], metavar="FILE", help=f"also save as {suffixes}")
+    add(
+        "-o",
+        "--output",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help=f"also save as {suffixes}",
+    )
     add("--convention", choices=CONVENTIONS, default="all", help="what the FLOPs include")
     if is_diff:
         return

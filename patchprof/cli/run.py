@@ -11,7 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..api import profile
-from ..reports.profile import TRACE_SUFFIX, Profile
+from ..reports.profile import TRACE_SUFFIX, Profile, path_for_rank
 from .outputs import Outputs, say
 from .parser import BAD_INPUT
 from .steps import StepWatcher
@@ -25,7 +25,7 @@ def run_script(options: Namespace) -> int:
     wants_trace = any(path.name.endswith(TRACE_SUFFIX) for path in outputs.paths)
     if rank is not None:
         paths = outputs.paths or [Path("patchprof.json").absolute()]
-        outputs.paths = [_for_rank(path, rank) for path in paths]
+        outputs.paths = [path_for_rank(path, rank) for path in paths]
     memory = options.memory or "memory" in outputs.limits
     made: list[Profile] = []
     process = os.getpid()
@@ -36,17 +36,19 @@ def run_script(options: Namespace) -> int:
             made.append(live.enter_context(block))
 
         if options.steps:
-            steps = cleanup.enter_context(StepWatcher(*options.steps, start, live.close))
+            steps = cleanup.enter_context(StepWatcher(options.steps, start, live.close))
         else:
             start()
         status = _execute(command, options.is_module)
     if os.getpid() != process:  # the script forked, and its child has come to the end
         return status
     if not made:
-        say(f"nothing was profiled: the script ran {steps.done} steps, and --steps starts at {steps.first}")
+        say(f"nothing was profiled: the script ran {steps.done} steps, not {steps.first}")
         return status or BAD_INPUT
     notes = [steps.describe()] if options.steps else []
-    notes += [f"the script ended with status {status}, so this may be part of its work"] * bool(status)
+    notes += [f"the script ended with status {status}, so this may be part of its work"] * bool(
+        status
+    )
     result = replace(made[0], rank=rank, notes=(*made[0].notes, *notes))
     try:
         verdict = outputs.deliver(result, quiet=bool(rank))
@@ -65,11 +67,6 @@ def _check_script(command: list[str], is_module: bool) -> None:
         raise ValueError(f"there is no module {command[0]!r}")
     if not is_module and not os.path.exists(command[0]):
         raise ValueError(f"there is no script {command[0]}; for a module, add -m")
-
-
-def _for_rank(path: Path, rank: int) -> Path:
-    suffix = TRACE_SUFFIX if path.name.endswith(TRACE_SUFFIX) else path.suffix
-    return path.with_name(f"{path.name.removesuffix(suffix)}.rank{rank}{suffix}")
 
 
 def _execute(command: list[str], is_module: bool) -> int:

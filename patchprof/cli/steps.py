@@ -16,14 +16,16 @@ from ..capture.swap import Site, Swap
 
 
 class StepWatcher:
-    """Calls `start` as step `first` begins, and `stop` as step `last` ends.
+    """Calls `start` as the first of `steps` begins, and `stop` as the last ends.
 
     Once the script has made an optimizer, a step ends with each update. Until then, a step is a
     call of a model: a module that has parameters and that no other module called.
     """
 
-    def __init__(self, first: int, last: int, start: Callable[[], None], stop: Callable[[], None]) -> None:
-        self.first, self.last, self.done = first, last, 0
+    def __init__(
+        self, steps: tuple[int, int], start: Callable[[], None], stop: Callable[[], None]
+    ) -> None:
+        (self.first, self.last), self.done = steps, 0
         self._start, self._stop = start, stop
         self._trains = self._has_started = False
         self._depth = 0
@@ -49,7 +51,11 @@ class StepWatcher:
         last, kind = min(self.last, self.done), "optimizer step" if self._trains else "model call"
         if last < self.first:
             return f"the script ended before the end of {kind} {self.first}"
-        return f"this is {kind} {last}" if last == self.first else f"this is the sum of {kind}s {self.first} to {last}"
+        return (
+            f"this is {kind} {last}"
+            if last == self.first
+            else f"this is the sum of {kind}s {self.first} to {last}"
+        )
 
     def _optimizer_site(self) -> list[Site]:
         original = Optimizer.add_param_group
@@ -69,7 +75,10 @@ class StepWatcher:
     def _is_watched(self) -> bool:
         if is_dynamo_compiling():
             return False
-        return threading.current_thread() is threading.main_thread() and internals.running_node() is None
+        return (
+            threading.current_thread() is threading.main_thread()
+            and internals.running_node() is None
+        )
 
     def _before_call(self, module: Module, args: Any) -> None:
         if self._is_watched():

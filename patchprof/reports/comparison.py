@@ -39,7 +39,9 @@ class Comparison:
 
     def markdown(self) -> str:
         blocks = [tables.table("markdown", *section) for section in self._sections(None)]
-        heading, *notes = (escaping.markdown(s.strip()) + "\n" for s in [self._heading(), *self._remarks()])
+        heading, *notes = (
+            escaping.markdown(s.strip()) + "\n" for s in [self._heading(), *self._remarks()]
+        )
         return "\n".join([heading, *blocks, *notes])
 
     def html(self) -> str:
@@ -89,7 +91,9 @@ class Comparison:
         for label, (read, show) in readers.items():
             old, new = read(self.old), read(self.new)
             if old is not None and new is not None:
-                cells.append([label, show(old), show(new), _signed(new - old, show), _growth(old, new)])
+                cells.append(
+                    [label, show(old), show(new), _signed(new - old, show), _growth(old, new)]
+                )
         return _Section(["total", "old", "new", "change", "%"], cells, [True] + [False] * 4)
 
 
@@ -101,7 +105,9 @@ _EXTRAS: dict[str, tuple[str, Callable[[Any], str]]] = {
 }
 
 
-def _listing(title: str, found: list[Change], extras: tuple[str, ...], most: int | None) -> _Section:
+def _listing(
+    title: str, found: list[Change], extras: tuple[str, ...], most: int | None
+) -> _Section:
     cells = [
         [
             change.name or "(model)",

@@ -19,11 +19,13 @@ from .escaping import printable
 from .remarks import remarks
 
 _NOTATION = """Notations:
-params: parameters. MACs: multiply-accumulates. flops: floating-point operations. FLOPS: flops a second.
+params: parameters. MACs: multiply-accumulates.
+flops: floating-point operations. FLOPS: flops a second.
 fwd, bwd, step: the forward pass, the backward pass and the weight update. iter: the three together.
 dp_size, mp_size: the data parallel and model parallel sizes.
 """
-_DETAIL_KEY = """Each module shows its params, MACs and fwd latency, each with its share of the whole, then its fwd FLOPS.
+_DETAIL_KEY = """\
+Each module shows its params, MACs and fwd latency with their shares, then its fwd FLOPS.
 A parent includes its children, and whatever it computes itself.
 """
 

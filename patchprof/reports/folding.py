@@ -103,7 +103,13 @@ class Tree:
             alike[key], alike[(*key, "second")] = alike[key][:1], alike[key][1:]
         runs = sorted(alike.items(), key=lambda item: item[1][0][1][0])
         groups = [self._group(parent, key, run) for key, run in runs]
-        _mark_odd([(key[0], g) for (key, _), g in zip(runs, groups, strict=True) if isinstance(key, tuple)])
+        _mark_odd(
+            [
+                (key[0], g)
+                for (key, _), g in zip(runs, groups, strict=True)
+                if isinstance(key, tuple)
+            ]
+        )
         return sorted(groups, key=lambda g: self._order(g.line)) if self._order else groups  # type: ignore[misc]
 
     def _group(self, parent: _Group, key: Any, run: list[tuple[int, list[int]]]) -> _Group:
@@ -115,7 +121,9 @@ class Tree:
         if len(members) == 1:
             name = self._rows[members[0]]["module"]
         times = f" x{len(run)}" if len(run) > 1 else ""
-        group = _Group(members, name, (name if label[:1].isdigit() else label) + times, self._sum(members))
+        group = _Group(
+            members, name, (name if label[:1].isdigit() else label) + times, self._sum(members)
+        )
         if len(members) > 1:
             group.line["module"] += f" x{len(members)}"
         return group
@@ -132,7 +140,9 @@ class Tree:
 
     def _distinct_params(self, members: list[int]) -> int:
         rows = (row for m in members for row in self._profile.walk(self._rows[m]["module"]))
-        return sum({w.key: w.whole for row in rows for w in row.weights if w.role != BUFFER}.values())
+        return sum(
+            {w.key: w.whole for row in rows for w in row.weights if w.role != BUFFER}.values()
+        )
 
     @cached_property
     def _has_ties(self) -> bool:
@@ -161,7 +171,9 @@ class Tree:
         structures = [0] * len(self._rows)
         for index, row in reversed(list(enumerate(self._profile.modules))):
             weights = tuple((w.name, w.role, w.shape, w.dtype) for w in row.weights)
-            below = tuple((self._label(child), structures[child]) for child in self._children[index])
+            below = tuple(
+                (self._label(child), structures[child]) for child in self._children[index]
+            )
             structures[index] = known.setdefault((row.type, weights, below), len(known))
         return structures
 

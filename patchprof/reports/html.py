@@ -71,7 +71,11 @@ def render(profile: Measurements, convention: str, device: str | Peaks | None) -
         params=profile.params(),
         seconds=profile.seconds(),
         peak=profile.peak_bytes,
-        operators=[row for row in profile.rows("operator", convention=convention) if row["flops"] or row["uncounted"]],
+        operators=[
+            row
+            for row in profile.rows("operator", convention=convention)
+            if row["flops"] or row["uncounted"]
+        ],
         peaks=peaks if peaks and peaks.bandwidth else None,
         data=_data(profile, convention, peaks),
     )

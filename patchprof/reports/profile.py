@@ -132,7 +132,9 @@ class Profile(Measurements):
 
     def __getattr__(self, name: str) -> Any:
         if not name.startswith("__") and name in self.__dataclass_fields__:
-            raise RuntimeError("a profile is filled in when its with block ends; read it after that")
+            raise RuntimeError(
+                "a profile is filled in when its with block ends; read it after that"
+            )
         raise AttributeError(f"a Profile has no attribute {name!r}")
 
 
@@ -140,6 +142,12 @@ def suffix_of(path: str | os.PathLike[str], known: Sequence[str]) -> str:
     name = Path(path).name.lower()
     suffix = TRACE_SUFFIX if name.endswith(TRACE_SUFFIX) else Path(name).suffix
     return names.check("file suffix", suffix, known)
+
+
+def path_for_rank(path: Path, rank: int) -> Path:
+    """``step.json`` becomes ``step.rank0.json``."""
+    cut = len(path.name) - len(suffix_of(path, SUFFIXES))
+    return path.with_name(f"{path.name[:cut]}.rank{rank}{path.name[cut:]}")
 
 
 def load(path: str | os.PathLike[str]) -> Profile:

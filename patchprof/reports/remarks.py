@@ -1,4 +1,4 @@
-"""What every report must say beside its numbers: what is missing from them, and what they assume."""
+"""What every report must say beside its numbers: what they lack, and what they assume."""
 
 from collections import Counter
 

@@ -64,12 +64,14 @@ class Selection:
             wanted = _DEFAULT_COLUMNS[self.by].split()
             if self.device is not None and lines and "bound" in lines[0]:
                 wanted = [key for key in wanted if key != "seconds_share"] + ["intensity", "bound"]
-            filled = [key for key in wanted if any(line[key] not in (None, "") for line in lines)]
+            filled = [key for key in wanted if any(_says_something(key, line) for line in lines)]
             return filled or wanted
         chosen = self.columns.split(",") if isinstance(self.columns, str) else self.columns
         known = [key for key in lines[0] if key != "label"] if lines else chosen
         name = _DEFAULT_COLUMNS[self.by].split()[0]
-        return list(dict.fromkeys([name, *(names.check("column", k.strip(), known) for k in chosen)]))
+        return list(
+            dict.fromkeys([name, *(names.check("column", k.strip(), known) for k in chosen)])
+        )
 
     def _order(self, rows: list[Line]) -> Callable[[Line], Any] | None:
         if self.sort is None or not rows:
@@ -106,3 +108,7 @@ class Selection:
             if (moved := line.get("bytes_moved")) is not None:
                 line["intensity"] = line["flops"] / moved if moved else None
                 line["bound"] = roofline.bound(line["flops"], moved, peaks) if peaks else None
+
+
+def _says_something(key: str, line: Line) -> bool:
+    return bool(line[key]) if key in ("saved_bytes", "tied_to") else line[key] is not None

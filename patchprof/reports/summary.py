@@ -78,7 +78,7 @@ def _ranks(profile: Measurements) -> str:
     parts = []
     for figure, label in (("flops", "FLOPs"), ("seconds", "time"), ("peak_bytes", "memory")):
         if figure in profile.imbalance:
-            busiest = max(profile.ranks, key=lambda rank: getattr(rank, figure))  # noqa: B023
+            busiest = max(profile.ranks, key=lambda rank: getattr(rank, figure))
             parts.append(f"{label} +{profile.imbalance[figure]:.1%} (rank {busiest.rank})")
     return (
         f"Ranks: {len(profile.ranks):,}; work is their sum, time and memory the worst one's."

@@ -1,6 +1,7 @@
 """One model at several batch sizes or lengths, as one table."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from ..results import devices, roofline, units
@@ -42,7 +43,9 @@ def render(
     if format != "text":
         return tables.table(format, titles, cells, is_text)
     heading = f"{summary.title(first)}: {summary.setting(first, convention)}"
-    said = dict.fromkeys(line for profile in profiles.values() for line in remarks(profile))
+    worst = max(profiles.values(), key=lambda profile: len(profile.uncounted))
+    assumed = dict.fromkeys(note for profile in profiles.values() for note in profile.notes[1:])
+    said = remarks(replace(worst, notes=tuple(assumed)))  # each first note only names the input
     notes = [f"Estimates are for {peaks.name}."] if peaks else []
     grid = text.grid(titles, cells, is_text)
     return "\n".join([*text.wrapped([heading]), "", *grid, "", *text.wrapped([*notes, *said]), ""])

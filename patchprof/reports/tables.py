@@ -31,7 +31,9 @@ def render(profile: Measurements, format: str, selection: Selection) -> str:
     cells = [[cell(key, line[key]) for key in keys] for line in lines]
     for row in cells:
         row[0] = row[0] or "(model)"
-    text = table(format, [COLUMNS[k].title for k in keys], cells, [COLUMNS[k].is_text for k in keys])
+    text = table(
+        format, [COLUMNS[k].title for k in keys], cells, [COLUMNS[k].is_text for k in keys]
+    )
     if not (profile.uncounted or profile.notes):
         return text
     # A table travels alone, so what it lacks goes with it.
@@ -39,7 +41,9 @@ def render(profile: Measurements, format: str, selection: Selection) -> str:
     return f"{text}\n{_STYLES[format][1](notes)}\n"
 
 
-def table(format: str, titles: Sequence[str], cells: list[list[str]], is_text: Sequence[bool]) -> str:
+def table(
+    format: str, titles: Sequence[str], cells: list[list[str]], is_text: Sequence[bool]
+) -> str:
     style, escape = _STYLES[format]
     plain: Callable[[str], str] = escape if format == "latex" else str  # figures hold no markup
     escapes = [escape if text else plain for text in is_text]

@@ -53,7 +53,9 @@ def wrapped(sentences: Sequence[str]) -> list[str]:
 def grid(titles: Sequence[str], cells: list[list[str]], is_text: Sequence[bool]) -> list[str]:
     """Aligned columns. If they are too wide, the widest text is shortened."""
     cells = [[printable(text) for text in row] for row in cells]
-    widths = [max([len(title) + 2, *(len(row[n]) for row in cells)]) for n, title in enumerate(titles)]
+    widths = [
+        max([len(title) + 2, *(len(row[n]) for row in cells)]) for n, title in enumerate(titles)
+    ]
     shrinkable = [n for n, text in enumerate(is_text) if text]
     while shrinkable and sum(widths) + 2 * (len(widths) - 1) > WIDTH:
         # Names matter most, so the first column may be twice as wide as another.
@@ -63,7 +65,10 @@ def grid(titles: Sequence[str], cells: list[list[str]], is_text: Sequence[bool])
         excess = sum(widths) + 2 * (len(widths) - 1) - WIDTH
         widths[widest] -= max(min(excess, widths[widest]) // 8, 1)
     table = tabulate(
-        [[_shortened(text, width) for text, width in zip(row, widths, strict=True)] for row in cells],
+        [
+            [_shortened(text, width) for text, width in zip(row, widths, strict=True)]
+            for row in cells
+        ],
         titles,
         colalign=["left" if text else "right" for text in is_text] if cells else None,
         disable_numparse=True,

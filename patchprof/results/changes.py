@@ -35,7 +35,7 @@ class Change(NamedTuple):
 
 def own_figures(profile: Measurements, convention: str) -> dict[str, Figures]:
     """Each row without its children. A tied weight counts for the first row that holds it."""
-    figures, seen = {}, set()
+    figures, seen = {}, set[int]()
     for row in profile.modules:
         own = own_totals(profile, row, None, convention)
         weights = {weight.key: weight for weight in row.weights if weight.key not in seen}.values()
@@ -82,5 +82,7 @@ def _changes(before: dict[str, Figures], after: dict[str, Figures]) -> list[Chan
     for name in before | after:
         if before.get(name) != after.get(name):
             status = ADDED if name not in before else CHANGED if name in after else REMOVED
-            found.append(Change(name, status, before.get(name, Figures()), after.get(name, Figures())))
+            found.append(
+                Change(name, status, before.get(name, Figures()), after.get(name, Figures()))
+            )
     return sorted(found, key=lambda change: [-abs(difference) for difference in change.delta])

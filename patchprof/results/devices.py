@@ -24,7 +24,9 @@ class Peaks:
             value = getattr(self, field)
             is_positive = isinstance(value, int | float) and 0 < value < math.inf
             if not is_positive and (value is not None or field == "flops"):
-                raise ValueError(f"a device's peak {field} must be a positive number, not {value!r}")
+                raise ValueError(
+                    f"a device's peak {field} must be a positive number, not {value!r}"
+                )
 
 
 class _Device(NamedTuple):
@@ -60,7 +62,9 @@ def _key(name: str) -> str:
     return re.sub(r"nvidia|geforce|tesla|amd|instinct|[^a-z0-9]", "", name.lower())
 
 
-_NAMES = {_key(alias): name for name, device in DEVICES.items() for alias in (name, *device.aliases)}
+_NAMES = {
+    _key(alias): name for name, device in DEVICES.items() for alias in (name, *device.aliases)
+}
 
 
 def is_known(device: str) -> bool:

@@ -1,5 +1,6 @@
 """The data of a profile, and the questions that it answers."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -25,6 +26,9 @@ from .records import (
 )
 from .rows import MAKERS
 from .totals import flops_of
+
+# Rows have the model's own names, but one that passes through a wrapper is understood too.
+_WRAPPER_LABELS = re.compile(r"^(_orig_mod\.)?module\.|(?<![^.])_(orig_mod|\w+_wrapped_module)\.")
 
 
 @dataclass(repr=False)
@@ -171,6 +175,9 @@ class Measurements:
         if not isinstance(module, str):
             kind = type(module).__name__
             raise TypeError(f"a module is given by its dotted name, not as a {kind}")
+        if module not in self._positions:
+            unwrapped = _WRAPPER_LABELS.sub("", f"{module}.").removesuffix(".")
+            module = unwrapped if unwrapped in self._positions else module
         return self._positions[names.check("module", module, self._positions)]
 
     @staticmethod

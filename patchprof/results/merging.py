@@ -62,7 +62,9 @@ class _Merge:
             merged.add(row)
             for weight in row.weights:
                 if weight.name not in merged.weights:
-                    merged.weights[weight.name] = weight._replace(key=keys.get(weight.key, self.weights))
+                    merged.weights[weight.name] = weight._replace(
+                        key=keys.get(weight.key, self.weights)
+                    )
                     self.weights += 1
                 keys[weight.key] = merged.weights[weight.name].key
         for name, operator in profile.operators.items():

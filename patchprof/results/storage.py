@@ -30,7 +30,9 @@ def encode(profile: Measurements) -> str:
 def _plain(value: Any) -> Any:
     if isinstance(value, tuple):
         members = [_plain(x) if isinstance(x, (tuple, dict)) else x for x in value]
-        return dict(zip(value._fields, members, strict=True)) if hasattr(value, "_fields") else members
+        return (
+            dict(zip(value._fields, members, strict=True)) if hasattr(value, "_fields") else members
+        )
     return {key: _plain(x) for key, x in value.items()} if isinstance(value, dict) else value
 
 
@@ -53,7 +55,9 @@ def _parse(data: bytes) -> Any:
     if not text:
         raise ProfileFileError("it is empty")
     if text[0] not in "{[":
-        raise ProfileFileError("it is not JSON; only a profile that was saved as .json can be loaded")
+        raise ProfileFileError(
+            "it is not JSON; only a profile that was saved as .json can be loaded"
+        )
     try:
         return json.loads(text)
     except RecursionError:
@@ -178,9 +182,15 @@ def _check(values: dict[str, Any]) -> None:
             (row.depth <= MOST_DEPTH, f"is deeper than the limit of {MOST_DEPTH:,} levels"),
             (0 <= row.depth <= depth + 1, "has no parent at the depth above it"),
             (row.name not in seen, "appears twice"),
-            (row.role in ROLES and all(w.role in WEIGHT_ROLES for w in row.weights), "has an unknown role"),
+            (
+                row.role in ROLES and all(w.role in WEIGHT_ROLES for w in row.weights),
+                "has an unknown role",
+            ),
             (phases.issubset(PHASES), "has an unknown phase"),
-            (all(work.op in operators for work in row.work), "calls an operator that is not listed"),
+            (
+                all(work.op in operators for work in row.work),
+                "calls an operator that is not listed",
+            ),
             (min(counts, default=0) >= 0, "has a negative count"),
         ):
             if not is_sound:

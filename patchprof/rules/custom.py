@@ -1,6 +1,7 @@
 """Users' own rules, for operators and for modules or functions that hide their kernels."""
 
 import operator
+import sys
 from collections.abc import Callable, Mapping
 from functools import wraps
 from typing import Any, NamedTuple, TypeVar
@@ -26,10 +27,7 @@ class Method(NamedTuple):
 
     owner: type
     attribute: str
-
-    @property
-    def name(self) -> str:
-        return f"{self.owner.__name__}.{self.attribute}"
+    name: str
 
 
 Target = str | Method
@@ -58,7 +56,19 @@ def custom_rules(formulas: Mapping[Any, Callable[..., Any]] | None) -> dict[Targ
     if formulas is not None and not isinstance(formulas, Mapping):
         raise TypeError(f"rules must map operators to functions, not be {formulas!r}")
     own = {_resolve(target): formula for target, formula in (formulas or {}).items()}
-    return _for_the_process | {target: _from_formula(target, f) for target, f in own.items()}
+    return (
+        _stand_ins()
+        | _for_the_process
+        | {target: _from_formula(target, f) for target, f in own.items()}
+    )
+
+
+def _stand_ins() -> dict[Target, Rule]:
+    """ZeRO-3 swaps ``F.linear`` for a function of its own, which must cost the same."""
+    zero = getattr(
+        sys.modules.get("deepspeed.runtime.zero.linear"), "LinearFunctionForZeroStage3", None
+    )
+    return {Method(zero, "forward", "linear"): builtin_rule("linear")} if zero else {}
 
 
 def _resolve(target: Any) -> Target:
@@ -68,7 +78,8 @@ def _resolve(target: Any) -> Target:
         case (type() as owner, str() as attribute):
             if not issubclass(owner, torch.nn.Module | torch.autograd.Function):
                 raise TypeError(f"{owner.__name__} is neither a Module nor an autograd.Function")
-            return Method(owner, names.check("method", attribute, dir(owner)))
+            names.check("method", attribute, dir(owner))
+            return Method(owner, attribute, f"{owner.__name__}.{attribute}")
         case str():
             return _known_operator(target)
     if str(type(target).__module__).startswith("torch.") and hasattr(target, "__name__"):

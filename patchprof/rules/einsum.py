@@ -94,7 +94,7 @@ def _search(
     equation = f"{','.join(inputs)}->{result}"
     shapes = [tuple(sizes[index] for index in term) for term in ordered[:-1]]
     if len(terms) > 3:
-        found = opt_einsum.contract_path(equation, *shapes, shapes=True, optimize=strategy)  # type: ignore[call-overload]
+        found = opt_einsum.contract_path(equation, *shapes, shapes=True, optimize=strategy)
         return list(found[0])
     stand_ins = [numpy.broadcast_to(0.0, shape) for shape in shapes]
     path = numpy.einsum_path(equation, *stand_ins, optimize=("optimal", 2**62))[0][1:]

@@ -30,7 +30,8 @@ KIND = "elementwise"
     " fake_quantize_per_tensor_affine_cachemask fake_quantize_per_channel_affine_cachemask"
     " _fake_quantize_per_tensor_affine_cachemask_tensor_qparams _fused_moving_avg_obs_fq_helper"
     " _fake_quantize_learnable_per_tensor_affine _fake_quantize_learnable_per_channel_affine"
-    " quantized::hardswish quantized::sigmoid quantized::celu quantized::clamp quantized::threshold",
+    " quantized::hardswish quantized::sigmoid quantized::celu quantized::clamp"
+    " quantized::threshold",
     KIND,
 )
 @prices(

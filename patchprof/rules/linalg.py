@@ -196,5 +196,3 @@ def symmetric_eigenvalues(out: Tensor, input: Tensor) -> Counts:
 def eigenvalues(out: Tensor, input: Tensor) -> Counts:
     """10 n^3, or 25 n^3 if a gradient needs the vectors"""
     return (eig if out.requires_grad else eigvals)(out, input)
-
-

@@ -112,7 +112,9 @@ def sampled_addmm(out: Tensor, input: Tensor, mat1: Tensor) -> Counts:
 
 
 @prices("_sparse_mm_reduce_impl_backward", KIND, deepspeed=True)
-def sparse_mm_backward(grads: Any, input: Tensor, grad_out: Tensor, weight: Tensor, *rest: Any) -> Counts:
+def sparse_mm_backward(
+    grads: Any, input: Tensor, grad_out: Tensor, weight: Tensor, *rest: Any
+) -> Counts:
     """The forward's for each gradient computed"""
     return contraction(sum(rest[-1]) * product_macs(grad_out, input, weight))
 

@@ -26,9 +26,9 @@ _POOL_KERNELS = [
 @prices(
     "sum nansum mean prod amax amin aminmax argmax argmin any all std var std_mean var_mean norm"
     " linalg_vector_norm native_norm logsumexp median nanmedian mode kthvalue count_nonzero"
-    " cumsum cumprod cummax cummin _cummax_helper _cummin_helper logcumsumexp _logcumsumexp"
+    " cummax cummin _cummax_helper _cummin_helper logcumsumexp _logcumsumexp"
     " sort argsort topk _unique _unique2 unique_dim unique_consecutive unique_dim_consecutive"
-    " histc histogram _histogramdd_bin_edges _histogramdd_from_bin_cts"
+    " histogram _histogramdd_bin_edges _histogramdd_from_bin_cts"
     " _histogramdd_from_bin_tensors bucketize segment_reduce _segment_reduce_backward"
     " _sparse_sum _sparse_csr_sum _sparse_csr_prod col2im unfold_backward"
     " hash_tensor embedding_dense_backward torchvision::nms",
@@ -62,6 +62,18 @@ def product_backward(grad_input: Tensor) -> Counts:
 def extremum(out: Any, input: Tensor) -> Counts:
     """One an input element, or an output element when given two tensors"""
     return max(floats(input), floats(first(out))), 0
+
+
+@prices("cumsum cumprod", KIND)
+def scan(out: Tensor) -> Counts:
+    """One an element"""
+    return floats(out), 0
+
+
+@prices("histc", KIND)
+def histc(out: Tensor, input: Tensor) -> Counts:
+    """One an input element, of any type: the CPU takes only floats"""
+    return input.numel(), 0
 
 
 @prices("dist", KIND)

@@ -1,0 +1,1 @@
+"""patchprof inside training stacks. Each file imports its own library, and no other does."""

@@ -1,0 +1,48 @@
+"""A callback for Lightning's Trainer."""
+
+from typing import Any
+
+from ..extras import require
+from .meter import MeteredCallback
+
+__all__ = ["PatchprofCallback"]
+
+_lightning = require("lightning.pytorch")
+
+
+class PatchprofCallback(MeteredCallback, _lightning.Callback):  # type: ignore[name-defined]
+    """Logs measured FLOPs a step, FLOP/s, MFU and HFU to the Trainer's loggers."""
+
+    _began_at: int | None = None  # the global step at which the running step began
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        self._meter.reset()
+        self._began_at = None
+
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, *batch: Any) -> None:
+        if self._began_at is None:
+            self._began_at = trainer.global_step
+            self._meter.begin_step(pl_module)
+
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, *batch: Any) -> None:
+        if trainer.global_step == self._began_at:  # gradients are still accumulating
+            return
+        self._began_at, every = None, trainer.log_every_n_steps
+        if self._meter.end_step() or (every and self._meter.step % every == 0):
+            self._log(trainer)
+
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        self._meter.postpone()  # validation can come between the micro-batches of a step
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        self._meter.abandon()
+        self._log(trainer)
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self._meter.abandon()
+
+    def _log(self, trainer: Any) -> None:
+        # Not pl_module.log, which would round the counts to float32.
+        if metrics := self._meter.metrics():
+            for logger in trainer.loggers:
+                logger.log_metrics(metrics, step=trainer.global_step - 1)

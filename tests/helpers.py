@@ -1,0 +1,110 @@
+import contextlib
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.parallel import parallel_apply
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+import patchprof
+
+SQUARE = 3 * 8 * 8  # the MACs of batch() times an 8 x 8 matrix
+NAMESPACES = (torch, F, torch._C._nn, torch._VF, torch.linalg, torch.special, torch.Tensor)
+
+
+class Custom(nn.Module):
+    """A module whose forward is ``body(self, ...)``, with an 8 x 8 parameter ``w``."""
+
+    def __init__(self, body, **parts):
+        super().__init__()
+        self.body, self.w = body, nn.Parameter(torch.randn(8, 8) / 8)
+        for name, part in parts.items():
+            setattr(self, name, part)
+
+    def forward(self, *args):
+        return self.body(self, *args)
+
+
+def square():
+    return nn.Linear(8, 8)
+
+
+def batch(**options):
+    return torch.randn(3, 8, generator=torch.Generator().manual_seed(1), **options)
+
+
+def run(function, *args, **kwargs):
+    """The profile of one call, in which everything must have been priced."""
+    model = function if isinstance(function, nn.Module) else None
+    with patchprof.profile(model, strict=True) as p:
+        function(*args, **kwargs)
+    return p
+
+
+def counts(function, *args, **kwargs):
+    p = run(function, *args, **kwargs)
+    return p.flops(), p.macs()
+
+
+class _Bystander(torch.utils._python_dispatch.TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        return func(*args, **(kwargs or {}))
+
+
+def by_fallback(function, *args, **kwargs):
+    """As `run`, under another mode, for which the patches step aside."""
+    with _Bystander():
+        return run(function, *args, **kwargs)
+
+
+def leftovers():
+    """Whatever a profile could have left in torch."""
+    found = [
+        f"{space.__name__}.{name}"
+        for space in NAMESPACES
+        for name, value in vars(space).items()
+        if type(value).__name__ in ("Wrapper", "instancemethod")
+    ]
+    module = nn.modules.module
+    registries = {
+        "pre hooks": module._global_forward_pre_hooks,
+        "post hooks": module._global_forward_hooks,
+        "always-called hooks": module._global_forward_hooks_always_called,
+        "registration hooks": module._global_module_registration_hooks,
+        "optimizer hooks": _global_optimizer_pre_hooks or _global_optimizer_post_hooks,
+        "dispatch modes": torch._C._len_torch_dispatch_stack(),
+        "function modes": torch._C._len_torch_function_stack(),
+        "module attributes": hasattr(nn.Module, "__flops__"),
+        "backward": torch.autograd._engine_run_backward
+        is not torch.autograd.graph._engine_run_backward,
+        "hook check": module._has_any_global_hook.__module__ != module.__name__,
+        "kernels": torch._C._dispatch_has_kernel_for_dispatch_key(
+            "aten::linalg_svdvals", "PythonTLSSnapshot"
+        ),
+    }
+    return found + [name for name, present in registries.items() if present]
+
+
+def replicas(model, number):
+    """What ``torch.nn.parallel.replicate`` makes, without the copies to devices."""
+    for _ in range(number):
+        twins = {module: module._replicate_for_data_parallel() for module in model.modules()}
+        for module, twin in twins.items():
+            twin._modules = {name: twins[child] for name, child in module._modules.items()}
+            for name, weight in module._parameters.items():
+                setattr(twin, name, None if weight is None else weight.clone())
+        yield twins[model]
+
+
+def apply_in_parallel(modules, inputs):
+    """torch's own ``parallel_apply``, told that the CPU is an accelerator."""
+    nothing = lambda *args, **kwargs: contextlib.nullcontext()  # noqa: E731
+    cpu = {
+        "is_available": lambda: True,
+        "current_accelerator": lambda *args, **kwargs: torch.device("cpu"),
+        "current_stream": nothing,
+        "device_index": nothing,
+    }
+    with mock.patch.multiple(torch.accelerator, **cpu):
+        return parallel_apply(modules, inputs, devices=range(len(modules)))
