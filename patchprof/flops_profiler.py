@@ -10,7 +10,7 @@ from typing import Any
 from torch.nn import Module
 
 from .api import check_model
-from .capture import hooks
+from .capture import hooks, internals
 from .capture.clock import overhead
 from .capture.recorder import Recorder
 from .capture.snapshot import snapshot
@@ -230,8 +230,9 @@ def _extra_reprs(node_names: Mapping[Node, str]) -> dict[str, str]:
 
 def _session_of(module: Module) -> tuple[_Session, Node]:
     for session in _Session.open:
-        node = session.recorder.forest.find(module)
-        if node and list(node.lineage())[-1] in session.recorder.forest.named:
+        forest = session.recorder.forest
+        node = forest.find(module) or forest.passed_over.get(id(internals.identity(module)))
+        if node and list(node.lineage())[-1] in forest.named:
             return session, node
     raise AttributeError(
         f"this {type(module).__name__} is in no profile: read its counts between start_profile()"

@@ -42,15 +42,20 @@ class MethodFinder:
         self._classes = 0
         self._files: frozenset[str] = frozenset()  # reading a frame's locals is slow, so few are
 
-    def find(self, until: Any = None) -> Node | None:
+    def find(self) -> Node | None:
         if self._classes != len(classes := self._forest.classes):
             self._classes = len(classes)
             self._files = frozenset[str]().union(*map(_source_files, tuple(classes)))
-        for frame in frames(until):
+        for frame in frames():
             is_near = frame.f_code.co_filename in self._files
             if is_near and (node := self._forest.find(receiver(frame))):
                 return node
         return None
+
+
+def innermost_module(forest: Forest, until: Any) -> Node | None:
+    """As `MethodFinder`, through the frames of any file."""
+    return next(filter(None, (forest.find(receiver(frame)) for frame in frames(until))), None)
 
 
 def outermost_holder(module: Module) -> Module:

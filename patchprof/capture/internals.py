@@ -60,6 +60,7 @@ transforms_are_on = require("torch:_C._are_functorch_transforms_active")
 jit_is_tracing = require("torch:_C._is_tracing")
 without_torch_function = require("torch:_C.DisableTorchFunction")
 skips_torch_function = require("torch:_C._peek_should_skip_torch_function")
+forward_ad = _owner_and_name("torch.autograd.forward_ad:_current_level")[0]
 _NO_FUNCTION = require("torch:_C._disabled_torch_function_impl")
 
 # Autograd

@@ -160,8 +160,8 @@ class Stack:
                 self.recorder.notes.add(_COMPILED_BACKWARD)
             is_checkpoint = "Checkpoint" in graph_node.name()
             if is_checkpoint or any(map(internals.is_recomputation, callers.frames(engine))):
-                node = self.recorder.methods.find(engine) or self.owner_of(graph_node)
-                return node.slot(RECOMPUTE)
+                node = callers.innermost_module(self.recorder.forest, engine)
+                return (node or self.owner_of(graph_node)).slot(RECOMPUTE)
         return self.owner_of(graph_node).slot(BACKWARD)
 
     def owner_of(self, graph_node: Any) -> Node:

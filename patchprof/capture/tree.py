@@ -111,6 +111,7 @@ class Forest:
     def __init__(self, models: dict[str, Module], ignored: Collection[type]) -> None:
         self.ignored = ignored
         self.index: dict[int, Node] = {}  # by identity: a module's first place
+        self.passed_over: dict[int, Node] = {}  # the same, for modules of an ignored type
         # Wrappers such as DistributedDataParallel, by identity. They have no row of their own.
         self.wrappers: dict[int, tuple[Any, Node]] = {}
         self.classes: set[type] = set()
@@ -192,10 +193,10 @@ class Forest:
         node.module, node.identity = weakref.ref(module), internals.identity(module)
         node.type = type(module).__name__
         self.classes.add(type(module))
-        if type(module) not in self.ignored:
-            first = self.index.setdefault(id(node.identity), node)
-            if first is not node:
-                self._share(first, node)
+        if type(module) in self.ignored:
+            self.passed_over[id(node.identity)] = node
+        elif (first := self.index.setdefault(id(node.identity), node)) is not node:
+            self._share(first, node)
 
     @staticmethod
     def _share(first: Node, other: Node) -> None:

@@ -129,6 +129,8 @@ def test_optimizers(kind, optimizer, options, steps_a_parameter):
     with patchprof.profile(model, strict=True) as p:
         update()
     counters = 0 if optimizer is torch.optim.SGD else 2
+    # This one scales the gradient in a pass of its own.
+    steps_a_parameter += optimizer is torch.optim.Adagrad and kind == {"foreach": True}
     assert p.flops(phase="optimizer") == p.flops() == 72 * steps_a_parameter + counters
 
 

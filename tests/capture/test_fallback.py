@@ -39,7 +39,8 @@ def test_execution_modes(context):
 
     def step():
         with context():
-            return torch.linalg.multi_dot([model(x), model[0].weight]), F.cosine_similarity(x, x)
+            y = model(x)
+            return torch.linalg.multi_dot([y, torch.eye(8).to(y)]), F.cosine_similarity(x, x)
 
     assert same_with_and_without(model, step).macs() == 3 * SQUARE
 

@@ -58,7 +58,7 @@ def test_a_real_interrupt_at_any_moment_leaves_the_profile_exact():
             profiler.start_profile()
             with pytest.raises(KeyboardInterrupt):
                 signal.setitimer(signal.ITIMER_REAL, 1e-4 + attempt * 1e-6)
-                while True:
+                for _ in range(1000):
                     model(x)
             before = profiler.get_total_macs()
             model(x)

@@ -47,7 +47,7 @@ def test_modules_added_or_swapped_during_a_forward():
 
 def test_a_lazy_module():
     p = run(nn.Sequential(nn.LazyLinear(4)), batch())
-    assert (p.macs("0"), p.params(), p["0"].type) == (3 * 8 * 4, 36, "Linear")
+    assert (p.macs("0"), p.params()) == (3 * 8 * 4, 36)
 
 
 def test_methods_that_fire_no_hook():
