@@ -88,50 +88,47 @@ def warm_time(run):
     return timed(run)
 
 
-def profiled(tool, model, run):
-    """The seconds of a run under a live profiler, and the seconds that it reports for that run."""
-
-    def reported():
-        return profiler.get_total_duration() if tool is deepspeed else modelled(profiler.profile)
-
+def profiled_time(tool, model, run):
     profiler = tool.FlopsProfiler(model)
     profiler.start_profile()
     try:
-        run()
-        before = reported()
-        run()  # reading the totals has cooled the caches
-        seconds = timed(run)
-        return seconds, (reported() - before) / 2
+        return warm_time(run)
     finally:
         profiler.end_profile()
 
 
-def modelled(profile):
-    """The time of a profile, without what passes between the runs."""
-    return profile.seconds() - profile.seconds("(outside)", phase="forward")
-
-
 def cycle(tool, model, run):
+    """Returns the latency that the tool reports. For a training step, ours has every phase."""
     profiler = tool.FlopsProfiler(model)
     profiler.start_profile()
     run()
     profiler.stop_profile()
-    totals = profiler.get_total_flops(), profiler.get_total_macs(), profiler.get_total_params()
-    profiler.get_total_duration()
+    profiler.get_total_flops(), profiler.get_total_macs(), profiler.get_total_params()
+    seconds = profiler.get_total_duration()
+    if tool is patchprof and model.training:
+        seconds = profiler.profile.seconds()
     profiler.end_profile()
-    return totals
+    return seconds
+
+
+def timed_cycle(tool, model, run):
+    """The seconds that a cycle takes, and those that it reports."""
+    cycle(tool, model, run)
+    started = perf_counter()
+    reported = cycle(tool, model, run)
+    return perf_counter() - started, reported
 
 
 def one_round(model, run):
     gc.collect(1)
     bare = warm_time(run)
-    ours, our_report = profiled(patchprof, model, run)
+    ours = profiled_time(patchprof, model, run)
     bare = (bare + warm_time(run)) / 2
-    theirs, their_report = profiled(deepspeed, model, run)
+    theirs = profiled_time(deepspeed, model, run)
     with FlopCounterMode(display=False):
         counter = warm_time(run)
-    our_cycle = warm_time(lambda: cycle(patchprof, model, run))
-    their_cycle = warm_time(lambda: cycle(deepspeed, model, run))
+    our_cycle, our_report = timed_cycle(patchprof, model, run)
+    their_cycle, their_report = timed_cycle(deepspeed, model, run)
     return {
         "bare, ms": bare * 1000,
         "patchprof / bare": ours / bare,
@@ -140,7 +137,6 @@ def one_round(model, run):
         "added / DeepSpeed's": (ours - bare) / (theirs - bare),
         "added / FlopCounterMode's": (ours - bare) / (counter - bare),
         "cycle / DeepSpeed's": our_cycle / their_cycle,
-        "cycle's added / DeepSpeed's": (our_cycle - bare) / (their_cycle - bare),
         "reported / bare": our_report / bare,
         "DeepSpeed's reported / bare": their_report / bare,
     }

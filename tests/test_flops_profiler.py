@@ -27,7 +27,22 @@ def test_start_stop_reset_and_end_in_any_order():
     model, expected = square(), None
     profiler = FlopsProfiler(model)
     live = False
-    for action in ["stop", "end", "start", "start", "reset", "stop", "stop", "reset", "start", "end", "end", "start", "stop", "end"]:
+    for action in [
+        "stop",
+        "end",
+        "start",
+        "start",
+        "reset",
+        "stop",
+        "stop",
+        "reset",
+        "start",
+        "end",
+        "end",
+        "start",
+        "stop",
+        "end",
+    ]:
         getattr(profiler, f"{action}_profile")()
         expected = 0 if action in ("start", "reset") else expected
         live = action == "start" or (live and action == "reset")

@@ -12,25 +12,36 @@ if TYPE_CHECKING:
     from .tree import Slot
 
 
+# What each event adds, in units. ``benchmarks/overhead.py`` checks these proportions.
+INSIDE_UNITS, OUTSIDE_UNITS = 2.6, 3.4  # of a module's call: within its own time, and its parent's
+DETOUR_UNITS = 1.0  # more at each end, for any call but a child's from its parent
+FREE_UNITS, PRICED_UNITS, ELABORATE_UNITS = 2.4, 4.6, 8.0  # the last: a rule of many arguments
+FALLBACK_UNITS, LOCATING_UNITS = 6.0, 1.0  # beyond the parts of these that are timed
+
+
 class Overhead:
     """The seconds that profiling has added to this process so far.
 
     Much of that is spent in torch on the way to our code, where no clock of ours can stand. So a
-    fixed piece of each pre hook is timed, and every event is charged a multiple of that `unit`,
-    which follows the machine's speed and the state of its caches. ``benchmarks/overhead.py``
-    checks the multiples.
+    fixed piece of each post hook is timed, and every event is charged a multiple of that `unit`,
+    which follows the machine's speed and the state of its caches.
     """
 
-    __slots__ = ("seconds", "unit")
+    __slots__ = ("seconds", "unit", "scale", "longest", "is_calibrated")
 
     def __init__(self) -> None:
-        self.seconds = 0.0
-        self.unit = 1e-6
+        self.seconds, self.unit = 0.0, 1e-6
+        self.scale = 1.9  # from a sample to a unit
+        # A longer sample was interrupted, or followed a large operator that emptied the caches.
+        # Neither says anything of a run of small operators, which is where the overhead matters.
+        self.longest = 4e-6
+        self.is_calibrated = False
 
-    def charge_entry(self, started: float) -> None:
-        sample, unit = perf_counter() - started, self.unit
-        self.unit += ((sample if sample < _LONGEST_UNIT else _LONGEST_UNIT) - unit) * 0.0625
-        self.seconds += INSIDE_UNITS * unit
+    def rescale(self, factor: float) -> None:
+        """After a calibration run, in which the charges should have been `factor` times theirs."""
+        self.longest, factor = 2 * self.unit / self.scale, min(max(factor, 0.5), 2.0)
+        self.scale *= factor
+        self.unit *= factor
 
     @contextmanager
     def measuring(self) -> Iterator[None]:
@@ -42,16 +53,6 @@ class Overhead:
             self.seconds = before + perf_counter() - started
 
 
-def _clock_reading_seconds() -> float:
-    readings = [perf_counter() for _ in range(200)]
-    return min(readings[n + 20] - readings[n] for n in range(0, 180, 20)) / 20
-
-
-# A longer sample was interrupted, or followed a large operator that emptied the caches. Neither
-# says anything about a run of small operators, which is where the overhead matters.
-_LONGEST_UNIT = max(60 * _clock_reading_seconds(), 2e-6)
-INSIDE_UNITS, OUTSIDE_UNITS = 2.3, 3.0  # of a module's call: within its own time, and its parent's
-PRICED_UNITS, FREE_UNITS, FALLBACK_UNITS = 1.5, 1.0, 6.0
 overhead = Overhead()
 
 
@@ -71,6 +72,18 @@ class HostClock:
 
     def add(self, slot: "Slot", start: Any, end: Any) -> None:
         slot.seconds += end - start
+
+    def finish(self, slot: "Slot", hook_started: float) -> None:
+        """`add` up to `now`, at the end of a post hook, whose length is a sample of the unit."""
+        now, unit = perf_counter(), overhead.unit
+        if (sample := now - hook_started) > overhead.longest:
+            sample = overhead.longest
+        overhead.unit += (sample * overhead.scale - unit) * 0.0625
+        now -= overhead.seconds + INSIDE_UNITS * unit
+        overhead.seconds += (INSIDE_UNITS + OUTSIDE_UNITS) * unit
+        if now > self.last:
+            self.last = now
+        slot.seconds += self.last - slot.since
 
     def settle(self) -> None:
         """Make every interval added so far show in its slot."""
@@ -95,6 +108,10 @@ class DeviceClock(HostClock):
         self.pending.append((slot, start, end))
         while len(self.pending) > self.MOST_PENDING and self.pending[0][2].query():
             self._read_oldest()
+
+    def finish(self, slot: "Slot", hook_started: float) -> None:
+        overhead.seconds += overhead.unit  # which is also how a reader knows that anything ran
+        self.add(slot, slot.since, self.now())
 
     def settle(self) -> None:
         while self.pending:

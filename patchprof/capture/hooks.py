@@ -22,8 +22,8 @@ from torch.optim.optimizer import (
 from ..results.records import BACKWARD, FORWARD, OPTIMIZER, RECOMPUTE
 from . import callers, fallback, internals
 from .backward import LONG_PAGE, graph_nodes
-from .clock import INSIDE_UNITS, OUTSIDE_UNITS, overhead
-from .internals import identity
+from .clock import DETOUR_UNITS, INSIDE_UNITS, OUTSIDE_UNITS, overhead
+from .internals import identity, next_sequence_number
 from .stack import Stack, has_finished
 from .swap import Site, Swap
 from .tree import Node
@@ -54,39 +54,62 @@ class Hooks:
 
 
 def _module_hooks(recorder: "Recorder") -> tuple[Callable[..., None], Callable[..., None]]:
-    find, local = recorder.forest.index.get, recorder.local
+    """These run for every module. So for a child that is called by its parent, and that no other
+    thread is in, the few steps of `Stack.push` and `Stack.pop` that do anything are written out.
+    """
+    find, local, clock = recorder.forest.index.get, recorder.local, recorder.clock
+    is_watched = recorder.watcher is not None
 
     def before(module: Module, args: Any) -> None:
         if is_dynamo_compiling():
             return
-        started = perf_counter()
         node, stack = find(id(identity(module))), local.stack
         top = stack and stack.slot
         if node and top and top.phase is FORWARD and not (node.places or has_finished(stack.frame)):
             node.calls += 1
-            stack.push(module, _getframe(1), node.slots.get(FORWARD) or node.slot(FORWARD))
-            overhead.charge_entry(started)
+            slot = node.slots.get(FORWARD) or node.slot(FORWARD)
+            if slot.parent is not top or slot.active or is_watched:
+                stack.push(module, _getframe(1), slot)
+                overhead.seconds += DETOUR_UNITS * overhead.unit
+                return
+            stack.entries.append((stack.token, stack.frame, top))
+            stack.token, stack.frame, stack.slot = module, _getframe(1), slot
+            slot.active, slot.since = 1, clock.last  # in case Ctrl-C comes before the next reading
+            if (number := next_sequence_number()) != stack.ledger.number:
+                stack.note(top.node, number)
+            slot.since = clock.now()
         elif node or (stack and not stack.is_guest):
             enter(recorder.stack(), module, node, _getframe(1))
 
     def after(module: Module, args: Any, result: Any) -> None:
         if is_dynamo_compiling():
             return
-        stack = local.stack
-        if stack and (stack.token is module or _is_under_stale_entries(stack, module)):
+        started, stack = perf_counter(), local.stack
+        if not (stack and (stack.token is module or _is_under_stale_entries(stack, module))):
+            return
+        slot, (token, frame, top) = stack.slot, stack.entries[-1]
+        if top and slot.parent is top and slot.active == 1 and not is_watched:
+            del stack.entries[-1]
+            stack.token, stack.frame, stack.slot = token, frame, top
+            slot.active = 0
+            clock.finish(slot, started)
+            if (number := next_sequence_number()) != stack.ledger.number:
+                stack.note(slot.node, number)
+        else:
             if stack.watcher:
                 stack.watcher.result(stack, result)
+            overhead.seconds += INSIDE_UNITS * overhead.unit
             stack.pop()
-            overhead.seconds += OUTSIDE_UNITS * overhead.unit
-            if stack.ledger.page.owners:
-                _hand_notes_to_graph(stack, result)
+            overhead.seconds += (OUTSIDE_UNITS + DETOUR_UNITS) * overhead.unit
+        if stack.ledger.page.owners:
+            _hand_notes_to_graph(stack, result)
 
     return before, after
 
 
 def enter(stack: Stack, module: Module, node: Node | None, frame: FrameType | None) -> None:
     """Begin a module's call, in every case but that of a child under its running parent."""
-    started = perf_counter()
+    charged, started = overhead.seconds, perf_counter()
     if stack.thread.may_lose_fallback:
         fallback.install()
     recorder, caller = stack.recorder, stack.locate()
@@ -94,7 +117,7 @@ def enter(stack: Stack, module: Module, node: Node | None, frame: FrameType | No
     node = node or recorder.forest.find(module)
     if node is None and not (caller.node.in_model or is_recomputed):
         node = recorder.adopt(module)
-    overhead.seconds += perf_counter() - started
+    overhead.seconds = charged + perf_counter() - started
     if node is None:
         return  # it is in no tree, so it counts for its caller
     if stack.is_guest and not _is_in_model(stack) and frame:
@@ -102,7 +125,7 @@ def enter(stack: Stack, module: Module, node: Node | None, frame: FrameType | No
     node = node.place_under(caller.node)
     node.calls += not is_recomputed and identity(module) is node.identity
     stack.push(module, frame, node.slot(RECOMPUTE if is_recomputed else FORWARD))
-    overhead.seconds += INSIDE_UNITS * overhead.unit
+    overhead.seconds += DETOUR_UNITS * overhead.unit
 
 
 def enter_running_modules(stack: Stack) -> None:
@@ -171,7 +194,7 @@ def _outside_the_step(stack: Stack, closure: Callable[..., Any], slot: Any) -> C
     return run
 
 
-def _has_others_global_hooks() -> bool:
+def has_others_global_hooks() -> bool:
     hooks = (hook for registry in internals.GLOBAL_HOOKS for hook in list(registry.values()))
     return any(getattr(hook, "__module__", None) != __name__ for hook in hooks)
 
@@ -182,7 +205,7 @@ def _sites() -> list[Site]:
     return [
         Site(*internals.RUN_BACKWARD, run_backward, watched),  # torch has no hook for backward
         # A compiled module warns of global hooks, and should not of ours.
-        Site(*internals.ANY_GLOBAL_HOOK, any_hook, _has_others_global_hooks),
+        Site(*internals.ANY_GLOBAL_HOOK, any_hook, has_others_global_hooks),
     ]
 
 

@@ -58,9 +58,12 @@ as_method = type(vars(_KeySet)["add"])
 function_mode_is_on = require("torch:_C._is_torch_function_mode_enabled")
 transforms_are_on = require("torch:_C._are_functorch_transforms_active")
 jit_is_tracing = require("torch:_C._is_tracing")
+torch_profiler_is_on = require("torch:_C._autograd._profiler_enabled")
 without_torch_function = require("torch:_C.DisableTorchFunction")
 skips_torch_function = require("torch:_C._peek_should_skip_torch_function")
-forward_ad = _owner_and_name("torch.autograd.forward_ad:_current_level")[0]
+# Read as a dictionary, since a call would show in every operator's time. -1: no derivative is taken.
+_forward_ad, DUAL_LEVEL = _owner_and_name("torch.autograd.forward_ad:_current_level")
+forward_ad = vars(_forward_ad)
 _NO_FUNCTION = require("torch:_C._disabled_torch_function_impl")
 
 # Autograd

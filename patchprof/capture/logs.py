@@ -1,5 +1,6 @@
 """The opt-in lists of single events. Each is capped, so memory stays bounded."""
 
+from functools import cache
 from typing import Any
 
 from torch import Tensor
@@ -47,4 +48,9 @@ def _shape(tensor: Tensor) -> Shape:
 
 
 def dtype_name(tensor: Tensor | None) -> str:
-    return "" if tensor is None else str(tensor.dtype).removeprefix("torch.")
+    return "" if tensor is None else _name_of(tensor.dtype)
+
+
+@cache
+def _name_of(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")

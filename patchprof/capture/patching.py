@@ -9,14 +9,15 @@ import torch
 
 from ..rules.lookup import operator_name
 from ..rules.registry import RULES
-from . import internals
+from . import internals, sensitive
 from .swap import Site, Swap
 from .wrappers import wrap
 
 
 def _is_worth_patching(name: str) -> bool:
     """The rest are rare, or make tensors from nothing, and the fallback prices them as well."""
-    return name in RULES and RULES[name].kind not in ("creation", "bookkeeping") and name[0] != "_"
+    is_common = name in RULES and RULES[name].kind not in ("creation", "bookkeeping")
+    return is_common and name[0] != "_" and name not in sensitive.UNPATCHED
 
 
 def _sites(owner: Any, members: dict[str, Any], wanted: Callable[[str], bool]) -> list[Site]:

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack
 from itertools import chain
+from time import perf_counter
 from typing import Any
 
 import torch
@@ -17,7 +18,8 @@ from ..rules.lookup import builtin_rule
 from ..rules.registry import Rule
 from ..rules.tensors import has_values, tensors_in
 from . import callers, compiling, fallback, hooks, internals, opaque, patching, sensitive
-from .clock import clock_for
+from .calibration import calibrate
+from .clock import clock_for, overhead
 from .logs import CappedLog, dtype_name
 from .stack import Stack
 from .threads import Process, local
@@ -71,6 +73,7 @@ class Recorder:
         self._undo = ExitStack()
 
     def start(self) -> None:
+        calibrate(Recorder)
         try:
             with Process.lock:
                 self._install()
@@ -89,7 +92,7 @@ class Recorder:
             patching.FUNCTIONS,
             patching.METHODS,
         ]
-        swaps += [hooks.SHARED, sensitive.VALUES_ONLY]
+        swaps += [hooks.SHARED, sensitive.KERNELS]
         for target in self._targets:
             swaps.append(
                 opaque.swap_for(target) if isinstance(target, Method) else patching.swap_for(target)
@@ -153,12 +156,15 @@ class Recorder:
         return self.forest.find(module)
 
     def open_cell(self, slot: Slot, name: str, result: Any) -> Cell:
+        started = perf_counter()
         output = result if isinstance(result, Tensor) else next(tensors_in(result), None)
         rule = self.rules.get(name) or builtin_rule(name)
         if output is not None and rule.price:
             self.devices.add(output.device)
             self.is_weightless |= not has_values(output)
-        return slot.cells.setdefault(name, Cell(rule, dtype_name(output)))
+        cell = slot.cells.setdefault(name, Cell(rule, dtype_name(output)))
+        overhead.seconds += perf_counter() - started + overhead.unit
+        return cell
 
     def begin_backward(self, stack: Stack, outputs: Any) -> int:
         """Returns the depth to which the stack goes back when the pass is over."""

@@ -17,11 +17,17 @@ from .threads import local
 # condition numbers reach them from C++, where no patch stands.
 _VALUES_ONLY = ("linalg_svdvals", "linalg_eigvalsh", "linalg_eigvals")
 # In backward, prod's last digits would change, and cumprod's time would become quadratic.
-_PRODUCTS = ("prod", "cumprod")
+_PRODUCTS = ("prod", "prod.dim_int", "cumprod")
+UNPATCHED = frozenset({"prod", "cumprod"})  # a wrapper would take them past the kernels here
 
 
 def _only_the_fallback_is_on() -> bool:
     return mode_count() == 1 and type(mode_at(0)) is Fallback
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    is_ordinary = type(tensor) in (torch.Tensor, torch.nn.Parameter)
+    return is_ordinary and _only_the_fallback_is_on() and not internals.transforms_are_on()
 
 
 def _record(mode: Fallback, name: str, *call: Any) -> None:
@@ -32,7 +38,7 @@ def _record(mode: Fallback, name: str, *call: Any) -> None:
                 stack.record(name, *call)
 
 
-class ValuesOnlyKernels:
+class Kernels:
     """Kernels that the dispatcher calls just ahead of any mode, while a profile is live."""
 
     def __init__(self) -> None:
@@ -43,6 +49,7 @@ class ValuesOnlyKernels:
         self._users += 1
         if self._users == 1:
             kernels = {name: functools.partial(_values_only, name) for name in _VALUES_ONLY}
+            kernels |= {name: functools.partial(_product, name) for name in _PRODUCTS}
             self._remove = internals.register_ahead_of_modes(kernels)
 
     def disable(self) -> None:
@@ -52,13 +59,12 @@ class ValuesOnlyKernels:
             self._remove = None
 
 
-VALUES_ONLY = ValuesOnlyKernels()
+KERNELS = Kernels()
 
 
 def _values_only(name: str, keys: Any, matrix: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     operator = getattr(torch.ops.aten, name).default
-    is_plain = type(matrix) in (torch.Tensor, torch.nn.Parameter)
-    if not (is_plain and _only_the_fallback_is_on()) or internals.transforms_are_on():
+    if not _is_plain(matrix):
         return internals.carry_on(operator, keys, matrix, *args, **kwargs)
     mode = pop_mode(None)
     try:
@@ -70,8 +76,9 @@ def _values_only(name: str, keys: Any, matrix: torch.Tensor, *args: Any, **kwarg
     return result
 
 
-def shielding_backward(original: Any, name: str) -> Any:
-    """`original` itself, unless its backward must run unseen by the fallback."""
+def _product(spelling: str, keys: Any, *args: Any, **kwargs: Any) -> Any:
+    name, _, overload = spelling.partition(".")
+    operator = getattr(getattr(torch.ops.aten, name), overload or "default")
 
     def before(grad_outputs: Any) -> None:
         if _only_the_fallback_is_on():
@@ -83,11 +90,9 @@ def shielding_backward(original: Any, name: str) -> Any:
             if grad_inputs[0] is not None:
                 _record(mode, f"{name}_backward", grad_outputs, {}, grad_inputs[0])
 
-    def run(*args: Any, **kwargs: Any) -> Any:
-        result = original(*args, **kwargs)
-        if result.grad_fn is not None:
-            result.grad_fn.register_prehook(before)
-            result.grad_fn.register_hook(after)
-        return result
-
-    return run if name in _PRODUCTS else original
+    is_plain = _is_plain(args[0])
+    result = internals.carry_on(operator, keys, *args, **kwargs)
+    if is_plain and result.grad_fn is not None:
+        result.grad_fn.register_prehook(before)
+        result.grad_fn.register_hook(after)
+    return result

@@ -2,12 +2,14 @@
 
 import threading
 from gc import is_tracked
+from time import perf_counter
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from ..results.records import BACKWARD, FORWARD, RECOMPUTE
 from . import callers, fallback, internals
 from .backward import Ledger
+from .clock import LOCATING_UNITS, overhead
 from .internals import next_sequence_number
 from .threads import local
 from .tree import Node, Slot
@@ -117,17 +119,22 @@ class Stack:
         cell.calls += 1
         rule, flops, macs = cell.rule, 0, 0
         try:
-            if rule.price:
+            if price := rule.price:
+                # A call that unpacks its arguments takes several times as long.
                 if kwargs and rule.wants(kwargs):
                     flops, macs = rule.apply(result, args, kwargs)
+                elif not (arity := rule.arity):
+                    flops, macs = price(result)
+                elif arity == 2 <= len(args):
+                    flops, macs = price(result, args[0], args[1])
                 else:
-                    flops, macs = rule.price(result, *args[: rule.arity])
+                    flops, macs = price(result, *args[:arity])
                 if type(flops) is not int:
                     flops, macs = _settled(flops), _settled(macs)
                 cell.flops += flops
                 cell.macs += macs
-            if rule.traffic:
-                moved = rule.traffic(result, args, read)
+            if traffic := rule.traffic:
+                moved = traffic(result, args, read)
                 cell.bytes += moved if type(moved) is int else _settled(moved)
         except Exception as error:
             cell.failed += 1
@@ -141,6 +148,7 @@ class Stack:
         slot = self.slot
         if slot and slot.firm:
             return slot
+        charged, started = overhead.seconds, perf_counter()
         graph_node = internals.running_node()
         if graph_node is None:
             node = self.recorder.methods.find() or (slot.node if slot else self.outside)
@@ -149,6 +157,7 @@ class Stack:
             found = self._locate_in_backward(graph_node)
         if claim and (number := next_sequence_number()) != self.ledger.number:
             self.note(found.node, number)
+        overhead.seconds = charged + perf_counter() - started + LOCATING_UNITS * overhead.unit
         if self.token is BACKWARD and found.phase is BACKWARD and found is not slot:
             self.move(found, self.clock.now())
         return found

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Collection, Iterator
+from time import perf_counter
 from typing import Any
 
 from torch.nn import Module
@@ -9,6 +10,7 @@ from torch.nn import Module
 from ..results.records import FORWARD, MODULE, OPTIMIZER, OUTSIDE, OUTSIDE_NAME, RECOMPUTE, SCOPE
 from ..rules.registry import Rule
 from . import internals
+from .clock import overhead
 
 
 class Cell:
@@ -78,13 +80,14 @@ class Node:
 
     def slot(self, phase: str) -> Slot:
         if phase not in self.slots:
-            missing, node = [self], self.parent
+            started, missing, node = perf_counter(), [self], self.parent
             while node and phase not in node.slots:
                 missing.append(node)
                 node = node.parent
             for node in reversed(missing):
                 above = node.parent.slots[phase] if node.parent else None
                 node.slots.setdefault(phase, Slot(node, phase, above))
+            overhead.seconds += perf_counter() - started + overhead.unit
         return self.slots[phase]
 
     def place_under(self, caller: "Node | None") -> "Node":

@@ -10,10 +10,12 @@ from torch.nn import Parameter
 from torch.overrides import handle_torch_function, has_torch_function
 
 from ..rules.lookup import builtin_rule
-from . import internals, sensitive
-from .clock import FREE_UNITS, PRICED_UNITS, overhead
+from . import internals
+from .clock import ELABORATE_UNITS, FREE_UNITS, PRICED_UNITS, overhead
 from .fallback import Fallback, install
 from .internals import (
+    DUAL_LEVEL,
+    forward_ad,
     function_mode_is_on,
     jit_is_tracing,
     mode_at,
@@ -61,7 +63,13 @@ def wrap(original: Any, name: str) -> Any:
     """The stand-in for a builtin. `call` runs for nearly every operator, so it is kept flat."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        if mode_count() != 1 or function_mode_is_on() or transforms_are_on() or jit_is_tracing():
+        if (
+            mode_count() != 1
+            or function_mode_is_on()
+            or transforms_are_on()
+            or jit_is_tracing()
+            or forward_ad[DUAL_LEVEL] >= 0
+        ):
             return _call_with_care(wrapper, name, args, kwargs)
         read, mode = 0, None
         try:
@@ -81,7 +89,7 @@ def wrap(original: Any, name: str) -> Any:
         try:
             mode = pop_mode(None)
             if read >= 0 and type(mode) is Fallback and (stacks := mode.owner.direct):
-                result = run(*args, **kwargs)
+                result = original(*args, **kwargs) if kwargs else original(*args)
                 if result is not NotImplemented:
                     for stack in stacks:
                         stack.record(name, args, kwargs, result, read)
@@ -95,8 +103,7 @@ def wrap(original: Any, name: str) -> Any:
         return _call_with_care(wrapper, name, args, kwargs)
 
     rule, all_scalars = builtin_rule(name), _SCALARS.issuperset
-    run = sensitive.shielding_backward(original, name)
-    units = PRICED_UNITS if rule.price else FREE_UNITS
+    units = FREE_UNITS if not rule.price else ELABORATE_UNITS if rule.arity > 2 else PRICED_UNITS
     wrapper = functools.update_wrapper(Wrapper(call), original)
     if not hasattr(original, "__objclass__"):
         return wrapper
@@ -142,7 +149,7 @@ def _call_with_care(wrapper: Any, name: str, args: tuple[Any, ...], kwargs: dict
     intercepting = [x for x in flat if type(x) not in _SCALARS and _intercepts(x)]
     if intercepting or function_mode_is_on():
         return _offer_to_overriders(wrapper, intercepting, args, kwargs)
-    if transforms_are_on() or jit_is_tracing():
+    if transforms_are_on() or jit_is_tracing() or forward_ad[DUAL_LEVEL] >= 0:
         return original(*args, **kwargs)
     is_alone = all(isinstance(mode_at(n), internals.OwnMode) for n in range(modes))
     if modes and not (is_alone and builtin_rule(name).accepts(args, kwargs)):

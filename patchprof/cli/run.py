@@ -11,6 +11,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..api import profile
+from ..capture.calibration import calibrate
+from ..capture.recorder import Recorder
 from ..reports.profile import TRACE_SUFFIX, Profile, path_for_rank
 from .outputs import Outputs, say
 from .parser import BAD_INPUT
@@ -36,6 +38,7 @@ def run_script(options: Namespace) -> int:
             made.append(live.enter_context(block))
 
         if options.steps:
+            calibrate(Recorder)  # which it would not do under the watcher's hooks
             steps = cleanup.enter_context(StepWatcher(options.steps, start, live.close))
         else:
             start()

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, strided
 
 from .registry import Counts, prices
 from .tensors import SPARSE, first, has_values, samples, stored
@@ -47,7 +47,7 @@ def _sparse_macs(dense_macs: int, left: Tensor, right: Tensor) -> int:
 def linear(out: Tensor, input: Tensor, weight: Tensor) -> Counts:
     """2 x MACs; the bias is not charged"""
     macs = out.numel() * weight.shape[-1]
-    if weight.layout in SPARSE or input.layout in SPARSE:
+    if not weight.layout is input.layout is strided and {weight.layout, input.layout} & SPARSE:
         macs = _sparse_macs(macs, input, weight.t())
     return 2 * macs, macs
 

@@ -3,7 +3,7 @@ import threading
 
 import pytest
 import torch
-from helpers import SQUARE, Custom, batch, square
+from helpers import SQUARE, Custom, batch, run, square
 from torch import nn
 
 import patchprof
@@ -45,7 +45,8 @@ def time(request, monkeypatch):
     fake = FakeTime()
     if request.param == "host":
         monkeypatch.setattr(clock, "perf_counter", lambda: fake.now)
-        monkeypatch.setattr(clock, "overhead", clock.Overhead())  # to which nothing is charged
+        monkeypatch.setattr(clock, "overhead", clock.Overhead())
+        clock.overhead.unit = clock.overhead.scale = 0  # so that nothing is charged
     else:
         monkeypatch.setattr(
             recorder, "clock_for", lambda _: clock.DeviceClock(lambda: FakeEvent(fake))
@@ -141,3 +142,13 @@ def test_on_a_gpu_the_time_is_the_devices_and_nothing_waits():
         y.sum().backward()
     assert p.seconds("0") > 10 * p.seconds("1", phase="forward") > 0
     assert p.macs("1", phase="backward") == SQUARE
+
+
+def test_calibration_waits_until_nobody_could_notice_it(monkeypatch):
+    monkeypatch.setattr(clock.overhead, "is_calibrated", False)
+    seen, state = [], torch.get_rng_state()
+    with nn.modules.module.register_module_forward_pre_hook(lambda m, args: seen.append(m)):
+        run(lambda: None)
+    assert not (seen or clock.overhead.is_calibrated)
+    assert len(run(lambda: None).modules) == 1
+    assert clock.overhead.is_calibrated and torch.equal(state, torch.get_rng_state())

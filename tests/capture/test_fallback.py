@@ -84,10 +84,10 @@ def test_a_forward_mode_derivative_is_work_too():
 
     def step():
         with torch.autograd.forward_ad.dual_level():
-            dual = torch.autograd.forward_ad.make_dual(x, x)
-            return torch.autograd.forward_ad.unpack_dual(dual @ w).tangent
+            left, right = (torch.autograd.forward_ad.make_dual(t, t) for t in (x, w))
+            return torch.autograd.forward_ad.unpack_dual(left @ right).tangent
 
-    assert same_with_and_without(None, step).macs() == 2 * SQUARE
+    assert same_with_and_without(None, step).macs() == 3 * SQUARE
 
 
 @pytest.mark.parametrize("values", [torch.linalg.svdvals, torch.linalg.eigvalsh, torch.linalg.cond])

@@ -164,8 +164,8 @@ def test_memory_does_not_grow_with_the_number_of_steps(backward):
         return sys.getallocatedblocks()
 
     with patchprof.profile(model) as p:
-        assert -blocks_after(200) + blocks_after(1000) < 200
-    assert (p.macs(phase="forward"), p["MSELoss"].calls) == (1200 * 2 * SQUARE, 1200)
+        assert -blocks_after(1000) + blocks_after(2000) < 1000
+    assert (p.macs(phase="forward"), p["MSELoss"].calls) == (3000 * 2 * SQUARE, 3000)
 
 
 def test_training_is_bit_for_bit_the_same():

@@ -53,7 +53,9 @@ def test_markdown_keeps_its_cells_and_holds_no_markup():
 
 def test_rst_parses_to_the_same_names():
     core = pytest.importorskip("docutils.core")
-    tree = core.publish_doctree(samples.hostile().table("rst"), settings_overrides={"halt_level": 2})
+    tree = core.publish_doctree(
+        samples.hostile().table("rst"), settings_overrides={"halt_level": 2}
+    )
     cells = {node.astext() for node in tree.findall() if node.tagname == "entry"}
     assert set(samples.HOSTILE[:4]) <= cells
 

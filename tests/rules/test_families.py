@@ -27,7 +27,10 @@ CASES = {
     "baddbmm": (lambda: ones(1).baddbmm(ones(2, 3, 4), ones(2, 4, 5)), product(120, 1)),
     "addmv": (lambda: torch.addmv(ones(3), ones(3, 4), ones(4)), product(12, 3)),
     "tensordot": (lambda: torch.tensordot(ones(3, 4, 5), ones(4, 5, 6)), product(360)),
-    "multi_dot": (lambda: torch.linalg.multi_dot([ones(9, 2), ones(2, 9), ones(9, 1)]), product(36)),
+    "multi_dot": (
+        lambda: torch.linalg.multi_dot([ones(9, 2), ones(2, 9), ones(9, 1)]),
+        product(36),
+    ),
     "outer": (lambda: torch.outer(ones(3), ones(4)), (12, 0)),
     "complex": (lambda: ones(3, 4, dtype=torch.cfloat) @ ones(4, 5).cfloat(), product(60)),
     "int8": (lambda: torch._int_mm(ones(24, 8).char(), ones(8, 8).char()), product(24 * 64)),
@@ -35,7 +38,10 @@ CASES = {
     "implicit": (lambda: torch.einsum("ij,jk", ones(3, 4), ones(4, 5)), product(60)),
     "ellipsis": (lambda: torch.einsum("...j,jk->...k", [ones(2, 3, 4), ones(4, 5)]), product(120)),
     "sublists": (lambda: torch.einsum(ones(3, 4), [0, 1], ones(4, 5), [1, 2], [0, 2]), product(60)),
-    "summed first": (lambda: torch.einsum("ijl,jk->ik", ones(3, 4, 2), ones(4, 5)), product(60, 24)),
+    "summed first": (
+        lambda: torch.einsum("ijl,jk->ik", ones(3, 4, 2), ones(4, 5)),
+        product(60, 24),
+    ),
     "bias": (lambda: F.conv2d(image(), ones(5, 4, 3, 3), ones(5)), product(160 * 36, 160)),
     "activation": (lambda: F.gelu(image()), (IMAGE, 0)),
     "in place": (lambda: F.relu(image(), inplace=True), (IMAGE, 0)),
