@@ -22,6 +22,7 @@ import torchvision
 import transformers
 from deepspeed.profiling import flops_profiler as deepspeed
 from tabulate import tabulate
+from targets import timed
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -75,12 +76,6 @@ WORKLOADS = {
         None,
     ),
 }
-
-
-def timed(run):
-    started = perf_counter()
-    run()
-    return perf_counter() - started
 
 
 def warm_time(run):

@@ -1,6 +1,9 @@
-"""Small versions of transformers' architectures."""
+"""Small versions of transformers' architectures, and the published shapes of some large ones."""
 
+import torch
 import transformers
+from torch._subclasses import FakeTensorMode
+from torch.distributed._tools.mem_tracker import MemTracker
 
 _ENCODER = dict(hidden_size=32, intermediate_size=48, num_hidden_layers=2, num_attention_heads=4)
 _TEXT = _ENCODER | dict(vocab_size=128, pad_token_id=0, bos_token_id=1, eos_token_id=2)
@@ -40,3 +43,41 @@ SETTINGS = {
 
 def config(model_type, **changes):
     return transformers.AutoConfig.for_model(model_type, **SETTINGS[model_type] | changes)
+
+
+_LLAMA_3 = {"vocab_size": 128256, "num_key_value_heads": 8, "max_position_embeddings": 8192}
+
+PUBLISHED = {
+    "llama-3-8b": transformers.LlamaConfig(intermediate_size=14336, **_LLAMA_3),
+    "llama-3-70b": transformers.LlamaConfig(
+        hidden_size=8192,
+        intermediate_size=28672,
+        num_hidden_layers=80,
+        num_attention_heads=64,
+        **_LLAMA_3,
+    ),
+    "mixtral-8x7b": transformers.MixtralConfig(),
+    "mixtral-8x22b": transformers.MixtralConfig(
+        hidden_size=6144,
+        intermediate_size=16384,
+        num_hidden_layers=56,
+        num_attention_heads=48,
+        vocab_size=32768,
+    ),
+}
+
+
+def tracked_peak(config, tokens):
+    """The peak of two AdamW steps on fake tensors, by torch's own tracker."""
+    with FakeTensorMode():
+        model = transformers.LlamaForCausalLM(config)
+        optimizer, tracker = torch.optim.AdamW(model.parameters()), MemTracker()
+        ids = torch.ones(1, tokens, dtype=torch.long)
+        tracker.track_external(model, optimizer)
+        with tracker:
+            for _ in range(2):
+                model(ids, labels=ids, use_cache=False).loss.backward()
+                optimizer.step()
+                optimizer.zero_grad()
+                tracker.reset_mod_stats()
+    return tracker.get_tracker_snapshot("peak")[torch.device("cpu")]["Total"]

@@ -61,11 +61,16 @@ def test_each_call_is_listed_on_request():
     model, x = mlp(), torch.randn(50, 1000)
     with patchprof.profile(model, calls=True) as p:
         model(x)
-    assert [tuple(call) for call in p.calls] == [
-        ("0", "forward", "linear", ((50, 1000), (100, 1000), (100,)), ((50, 100),), "float32", 5_000_000, 10_000_000),
-        ("1", "forward", "relu", ((50, 100),), ((50, 100),), "float32", 0, 5000),
-        ("2", "forward", "linear", ((50, 100), (10, 100), (10,)), ((50, 10),), "float32", 50_000, 100_000),
-    ]  # fmt: skip
+    assert [(c.module, c.phase, c.op, c.dtype, c.macs, c.flops) for c in p.calls] == [
+        ("0", "forward", "linear", "float32", 5_000_000, 10_000_000),
+        ("1", "forward", "relu", "float32", 0, 5000),
+        ("2", "forward", "linear", "float32", 50_000, 100_000),
+    ]
+    assert [(call.input_shapes, call.output_shapes) for call in p.calls] == [
+        (((50, 1000), (100, 1000), (100,)), ((50, 100),)),
+        (((50, 100),), ((50, 100),)),
+        (((50, 100), (10, 100), (10,)), ((50, 10),)),
+    ]
     assert run(model, x).calls == ()
 
 

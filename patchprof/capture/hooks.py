@@ -64,7 +64,7 @@ def _module_hooks(recorder: "Recorder") -> tuple[Callable[..., None], Callable[.
         if is_dynamo_compiling():
             return
         node, stack = find(id(identity(module))), local.stack
-        top = stack and stack.slot
+        top: Any = stack and stack.slot
         if node and top and top.phase is FORWARD and not (node.places or has_finished(stack.frame)):
             node.calls += 1
             slot = node.slots.get(FORWARD) or node.slot(FORWARD)

@@ -61,7 +61,7 @@ jit_is_tracing = require("torch:_C._is_tracing")
 torch_profiler_is_on = require("torch:_C._autograd._profiler_enabled")
 without_torch_function = require("torch:_C.DisableTorchFunction")
 skips_torch_function = require("torch:_C._peek_should_skip_torch_function")
-# Read as a dictionary, since a call would show in every operator's time. -1: no derivative is taken.
+# Forward-mode AD is on from level 0. It is read from a dictionary, which is quicker than a call.
 _forward_ad, DUAL_LEVEL = _owner_and_name("torch.autograd.forward_ad:_current_level")
 forward_ad = vars(_forward_ad)
 _NO_FUNCTION = require("torch:_C._disabled_torch_function_impl")

@@ -9,7 +9,10 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from ..capture import internals
 from ..capture.swap import Site, Swap
@@ -30,7 +33,8 @@ class StepWatcher:
         self._trains = self._has_started = False
         self._depth = 0
         self._module_hooks: list[Any] = []
-        self._step_hook: Any = None
+        self._update_hooks: list[Any] = []
+        self._updating: Optimizer | None = None  # the outermost, where one wraps another
         self._spy = Swap(self._optimizer_site)
 
     def __enter__(self) -> "StepWatcher":
@@ -39,13 +43,14 @@ class StepWatcher:
             register_module_forward_pre_hook(self._before_call),
             register_module_forward_hook(self._after_call, always_call=True),
         ]
-        self._step_hook = register_optimizer_step_post_hook(self._after_update)
+        self._update_hooks = [register_optimizer_step_pre_hook(self._before_update)]
         return self
 
     def __exit__(self, *error: object) -> None:
         self._spy.disable()
         self._unhook_modules()
-        self._step_hook.remove()
+        for hook in self._update_hooks:
+            hook.remove()
 
     def describe(self) -> str:
         last, kind = min(self.last, self.done), "optimizer step" if self._trains else "model call"
@@ -94,8 +99,17 @@ class StepWatcher:
             if not (self._depth or self._trains) and _has_parameters(module):
                 self._end_step()
 
-    def _after_update(self, *_: Any) -> None:
+    def _before_update(self, optimizer: Optimizer, *_: Any) -> None:
         if self._trains and not is_dynamo_compiling():
+            self._updating = self._updating or optimizer
+            # A profile adds and removes post hooks, which torch bears only from the last of them.
+            if self._update_hooks[1:]:
+                self._update_hooks.pop().remove()
+            self._update_hooks.append(register_optimizer_step_post_hook(self._after_update))
+
+    def _after_update(self, optimizer: Optimizer, *_: Any) -> None:
+        if not is_dynamo_compiling() and optimizer is self._updating:
+            self._updating = None
             self._end_step()
             self._start_if_due()
 

@@ -1,0 +1,92 @@
+import csv
+import sys
+from pathlib import Path
+
+import pytest
+
+import patchprof
+
+ROW = 8 * 4 + 4 * 2  # the MACs of one row in nets.narrow
+
+
+@pytest.mark.parametrize(
+    "arguments, rows",
+    [
+        ("nets.py:narrow --input 3x8", 3),
+        ("nets:narrow --input (3,8) --batch 5", 5),
+        ("nets.py:text --input 2x7:int64", 14),
+    ],
+)
+def test_a_factory(cli, arguments, rows):
+    status, out, err = cli(f"model {arguments} -o p.json -o p.md")
+    assert (status, err, "time" in out) == (0, "", False)
+    assert patchprof.load("p.json").macs() == rows * ROW
+    assert Path("p.md").read_text().startswith("| module")
+
+
+@pytest.mark.parametrize("library", ["torchvision", "timm"])
+def test_a_model_by_name(cli, library):
+    pytest.importorskip(library)
+    assert "1.814 G" in cli(f"model {library}:resnet18").out
+
+
+def test_a_real_run_is_timed(cli):
+    assert "of time" in cli("model nets.py:narrow --input 3x8 --device cpu").out
+
+
+def test_a_sweep_is_one_table_with_estimates(cli):
+    line = "model nets.py:narrow --input 1x8 --batch 1,1000 --train -o sweep.csv"
+    status, out, _ = cli(f"{line} --peak-flops 1T --bandwidth 1G --capacity 10KB")
+    rows = list(csv.DictReader(Path("sweep.csv").read_text().splitlines()))
+    step = 3 * ROW - 8 * 4
+    assert [(int(row["macs"]), row["fits"]) for row in rows] == [
+        (step, "True"),
+        (1000 * step, "False"),
+    ]
+    assert status == 0 and "least time (est.)" in out
+
+
+@pytest.mark.parametrize(
+    "arguments, cause",
+    [
+        ("resnet50", "torchvision:NAME"),
+        ("nets.py:narow", "'narrow'"),
+        ("missing.py:net", "no file missing.py"),
+        ("no_such.module:net", "no module"),
+        ("nets.py:narrow", "--input"),
+        ("nets.py:narrow --input 3y8", "not an input shape"),
+        ("nets.py:narrow --input 3x9", "failed on the input 3x9"),
+        ("nets.py:narrow --input 3x8 --dtype flaot16", "'float16'"),
+        ("nets.py:narrow --input 3x8 --device cuda:99", "--hardware"),
+        ("nets.py:narrow --input 3x8 --hardware H900", "'H100 SXM'"),
+        ("nets.py:narrow --input 3x8 --decode", "does not generate"),
+        ("nets.py:narrow --input 3x8 --checkpointing", "--train"),
+        ("nets.py:narrow --input 3x8 --batch 0", "from 1 up"),
+        ("nets.py:narrow --input 3x8 -o p.xlsx", "'.xlsx'"),
+        ("nets.py:narrow --input 3x8 --max-flops +5%", "--baseline"),
+    ],
+)
+def test_bad_input_gets_one_line(cli, arguments, cause):
+    status, out, err = cli(f"model {arguments}")
+    assert (status, out, len(err.splitlines())) == (2, "", 1)
+    assert cause in err
+
+
+@pytest.mark.parametrize(
+    "text, cause", [(None, "no config.json"), ("{", "not valid JSON"), ("{}", "model_type")]
+)
+def test_a_bad_config(cli, text, cause):
+    pytest.importorskip("transformers")
+    if text:
+        Path("config.json").write_text(text)
+    assert cause in cli("model hf:.").err
+
+
+def test_a_missing_extra(cli, monkeypatch):
+    monkeypatch.setitem(sys.modules, "timm", None)
+    assert cli("model timm:resnet18").err.endswith("pip install timm\n")
+
+
+def test_the_traceback_on_request(cli):
+    with pytest.raises(ValueError, match="failed on the input"):
+        cli("model nets.py:narrow --input 3x9 --traceback")

@@ -1,0 +1,78 @@
+import csv
+
+import pytest
+import torch
+from helpers import leftovers
+from jobs import LAYER, ROWS, data, mlp
+
+from patchprof import Peaks
+
+lightning = pytest.importorskip("lightning")
+
+from patchprof.integrations.lightning import PatchprofCallback  # noqa: E402
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+MICRO_BATCH = 5 * ROWS * LAYER  # two layers forward, and three gradients
+
+
+class Task(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net, self.losses, self.was_patched = mlp(), [], []
+
+    def training_step(self, batch):
+        loss = self.net(batch).square().mean()
+        self.losses.append(loss.item())
+        self.was_patched.append(bool(leftovers()))
+        return loss
+
+    def validation_step(self, batch):
+        self.net(batch)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+
+def fit(folder, *callbacks, task=None, batches=None, **options):
+    task, logger = task or Task(), lightning.pytorch.loggers.CSVLogger(folder)
+    quiet = dict(enable_checkpointing=False, enable_progress_bar=False, enable_model_summary=False)
+    options = dict(max_epochs=1, log_every_n_steps=1, accelerator="cpu", **quiet) | options
+    trainer = lightning.Trainer(logger=logger, callbacks=list(callbacks), **options)
+    trainer.fit(task, iter_of(batches or [data()] * 12), iter_of([data()]))
+    with open(logger.experiment.metrics_file_path if callbacks else "/dev/null") as file:
+        return task, list(csv.DictReader(file))
+
+
+def iter_of(batches):
+    return torch.utils.data.DataLoader(batches, batch_size=None)
+
+
+@pytest.mark.parametrize("accumulation", [1, 3])
+def test_it_logs_whole_steps_and_leaves_the_others_alone(tmp_path, accumulation):
+    callback = PatchprofCallback(2, device=Peaks(1e9))
+    task, logged = fit(tmp_path, callback, accumulate_grad_batches=accumulation)
+    assert task.losses == fit(tmp_path, accumulate_grad_batches=accumulation)[0].losses
+    assert task.was_patched == [n // accumulation == 1 for n in range(12)]
+    last = {key.removeprefix("patchprof/"): float(x) for key, x in logged[-1].items()}
+    assert last["macs_per_step"] == accumulation * MICRO_BATCH == callback.profile.macs("net")
+    assert last["mfu"] == pytest.approx(2 * last["macs_per_step"] / last["seconds_per_step"] / 1e9)
+    assert callback.profile.flops(phase="optimizer") == callback.profile.params()
+
+
+def test_varying_batches_give_the_mean_of_the_profiled_steps(tmp_path):
+    batches = [data(), data()[:4], data()[:1]]
+    logged = fit(tmp_path, PatchprofCallback([1, 2]), batches=batches)[1]
+    assert float(logged[-1]["patchprof/macs_per_step"]) == MICRO_BATCH * 3 / 4
+
+
+def test_validation_inside_a_step_is_not_counted(tmp_path):
+    callback = PatchprofCallback(2)
+    fit(tmp_path, callback, accumulate_grad_batches=3, val_check_interval=5)
+    assert callback.profile.macs() == 3 * MICRO_BATCH
+
+
+def test_an_error_in_a_profiled_step_leaves_torch_clean(tmp_path):
+    task, callback = Task(), PatchprofCallback()
+    task.net.register_forward_hook(lambda net, *_: 1 / (not net.training) and None)
+    with pytest.raises(ZeroDivisionError):
+        fit(tmp_path, callback, task=task)

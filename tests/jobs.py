@@ -1,0 +1,110 @@
+"""What each rank runs in the tests of distributed training."""
+
+import contextlib
+import os
+import warnings
+
+import torch
+from helpers import leftovers
+from torch import nn
+
+import patchprof
+from patchprof.integrations.distributed import gather
+
+ROWS, WIDTH, HIDDEN = 8, 16, 32
+PARAMS = 2 * WIDTH * HIDDEN + HIDDEN + WIDTH
+LAYER = WIDTH * HIDDEN  # the MACs of one row in one layer
+
+
+def mlp():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(WIDTH, HIDDEN), nn.ReLU(), nn.Linear(HIDDEN, WIDTH))
+
+
+def data():
+    return torch.randn(ROWS, WIDTH, generator=torch.Generator().manual_seed(1))
+
+
+def train(model, x, profiled_step=None):
+    """The losses of three steps, and the profile of one."""
+    optimizer, losses, result = torch.optim.AdamW(model.parameters()), [], None
+    for step in range(3):
+        block = patchprof.profile(model) if step == profiled_step else contextlib.nullcontext()
+        with block as p:
+            loss = model(x).square().mean()
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        losses.append(loss.item())
+        result = p or result
+    return losses, result
+
+
+def parallel_styles(rank, size, folder):
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.tensor import init_device_mesh, parallel
+
+    mesh, mine = init_device_mesh("cpu", (size,)), data().chunk(size)[rank]
+
+    def sharded(model):
+        fully_shard(model[0], mesh=mesh)
+        return fully_shard(model, mesh=mesh)
+
+    plan = {"0": parallel.ColwiseParallel(), "2": parallel.RowwiseParallel()}
+    styles = {
+        "tensor": (lambda model: parallel.parallelize_module(model, mesh, plan), data()),
+        "ddp": (nn.parallel.DistributedDataParallel, mine),
+        "fsdp": (sharded, mine),
+    }
+    results = {}
+    for name, (wrap, x) in styles.items():
+        # The first step is profiled too, since DTensor then tries each operator on fake tensors.
+        (_, first), (losses, p) = train(wrap(mlp()), x, 0), train(wrap(mlp()), x, 1)
+        plain = train(wrap(mlp()), x)[0]
+        results[name] = dict(first=first, p=p, merged=gather(p), same=losses == plain)
+    try:
+        gather(p if rank == 0 else None)
+    except ValueError as error:
+        results["error"] = str(error)
+    return results
+
+
+def deepspeed_engines(rank, size, folder):
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
+    import deepspeed
+
+    from patchprof.integrations.deepspeed import install, uninstall
+
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+
+    def run(stage, report):
+        model = mlp()
+        config = {
+            "train_micro_batch_size_per_gpu": ROWS,
+            "zero_optimization": {"stage": stage, "stage3_param_persistence_threshold": 0},
+            "flops_profiler": {"enabled": bool(report), "output_file": str(report)},
+        }
+        optimizer = torch.optim.Adam(model.parameters())
+        engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
+        losses = []
+        for _ in range(3):
+            loss = engine(data() + rank).square().mean()
+            engine.backward(loss)
+            engine.step()
+            losses.append(loss.item())
+        engine.destroy()
+        return losses, getattr(engine, "flops_profiler", None)
+
+    install()
+    uninstall()  # first, since ZeRO-3 leaves a patch behind that doubles their count
+    results = {"theirs": type(run(0, folder / "theirs.txt")[1]).__module__}
+    install()
+    for stage in (0, 3):
+        plain, (losses, profiler) = run(stage, None)[0], run(stage, folder / f"zero{stage}.txt")
+        p = profiler.profile if rank == 0 else None
+        results[stage] = dict(p=p, same=losses == plain, leftovers=leftovers())
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        results["unwritable"] = run(0, folder)[0] == run(0, None)[0], leftovers()
+    results["warnings"] = [str(w.message) for w in caught if "patchprof" in str(w.message)]
+    return results
