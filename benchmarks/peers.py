@@ -79,8 +79,8 @@ def flop_counter(model, x):
 
 
 def fvcore(model, x):
-    norms = ("aten::batch_norm", "aten::layer_norm", "aten::adaptive_avg_pool2d")  # not MACs
-    return FlopCountAnalysis(model, x).set_op_handle(**dict.fromkeys(norms)).total()
+    counts = FlopCountAnalysis(model, x).by_operator()
+    return sum(n for name, n in counts.items() if "norm" not in name and "pool" not in name)
 
 
 TOOLS = {

@@ -5,7 +5,6 @@ python benchmarks/scaling.py [steps] [training] [modules] [reports] [page] [rank
 
 import gc
 import shutil
-import statistics
 import sys
 import tempfile
 import tracemalloc
@@ -23,11 +22,11 @@ PARTS = 10
 
 
 def flat(targets, name, model, step, steps):
-    """Compares the last tenths of a run with the first, once it is warm."""
+    """Compares a run's end with its start. Times are the quickest, which no other load moves."""
     seconds, memory = [], []
     with patchprof.profile(model):
         for _ in range(PARTS):
-            seconds.append(statistics.median(timed(step) for _ in range(steps // PARTS)))
+            seconds.append(min(timed(step) for _ in range(steps // PARTS)))
             gc.collect()
             memory.append((resident_mib(), sys.getallocatedblocks()))
     (early_mib, early_blocks), (mib, blocks) = memory[1], memory[-1]

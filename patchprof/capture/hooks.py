@@ -64,8 +64,8 @@ def _module_hooks(recorder: "Recorder") -> tuple[Callable[..., None], Callable[.
         if is_dynamo_compiling():
             return
         node, stack = find(id(identity(module))), local.stack
-        top: Any = stack and stack.slot
-        if node and top and top.phase is FORWARD and not (node.places or has_finished(stack.frame)):
+        top = stack and stack.slot
+        if top and node and top.phase is FORWARD and not (node.places or has_finished(stack.frame)):
             node.calls += 1
             slot = node.slots.get(FORWARD) or node.slot(FORWARD)
             if slot.parent is not top or slot.active or is_watched:
@@ -76,7 +76,7 @@ def _module_hooks(recorder: "Recorder") -> tuple[Callable[..., None], Callable[.
             stack.token, stack.frame, stack.slot = module, _getframe(1), slot
             slot.active, slot.since = 1, clock.last  # in case Ctrl-C comes before the next reading
             if (number := next_sequence_number()) != stack.ledger.number:
-                stack.note(top.node, number)
+                stack.note(top.node, number)  # type: ignore[union-attr]
             slot.since = clock.now()
         elif node or (stack and not stack.is_guest):
             enter(recorder.stack(), module, node, _getframe(1))

@@ -39,10 +39,10 @@ def _plain(value: Any) -> Any:
 def read(path: str | os.PathLike[str]) -> dict[str, Any]:
     """The fields of the profile in a file."""
     with open(path, "rb") as file:
-        is_large = os.fstat(file.fileno()).st_size > MOST_BYTES
-        data = b"" if is_large else file.read(MOST_BYTES + 1)  # a pipe has no size to ask for
+        size = os.fstat(file.fileno()).st_size  # 0 for a pipe
+        data = b"" if size > MOST_BYTES else file.read(size or MOST_BYTES + 1)
     try:
-        if is_large or len(data) > MOST_BYTES:
+        if max(size, len(data)) > MOST_BYTES:
             raise ProfileFileError(f"it is larger than the limit of {MOST_BYTES // 2**20} MiB")
         return _decode(_parse(data))
     except ProfileFileError as error:

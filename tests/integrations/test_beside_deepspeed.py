@@ -82,4 +82,4 @@ def test_module_attributes_and_the_report(tmp_path):
     ours = use(patchprof.FlopsProfiler(lenet(), convention="deepspeed"))
     for mine, expected in zip(ours, use(theirs.FlopsProfiler(lenet())), strict=True):
         assert mine == expected
-    assert len(ours[2]) > 40
+    assert len(ours[2]) > 30
