@@ -153,12 +153,11 @@ def misses(name, medians):
 
 
 def import_milliseconds(statement):
-    code = (
-        f"import torch, time; t = time.perf_counter(); {statement}; print(time.perf_counter() - t)"
-    )
-    return 1000 * min(
-        float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(3)
-    )
+    """With its bytecode cached, as it is in an installed package."""
+    code = f"import torch, time; t = time.time(); {statement}; print(time.time() - t)"
+    settings = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
+    runs = (subprocess.check_output([sys.executable, "-c", code], env=settings) for _ in range(4))
+    return 1000 * min(map(float, runs))
 
 
 def main():

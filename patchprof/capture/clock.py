@@ -39,7 +39,7 @@ class Overhead:
 
     def rescale(self, factor: float) -> None:
         """After a calibration run, in which the charges should have been `factor` times theirs."""
-        self.longest, factor = 2 * self.unit / self.scale, min(max(factor, 0.5), 2.0)
+        self.longest, factor = 3 * self.unit / self.scale, min(max(factor, 0.5), 2.0)
         self.scale *= factor
         self.unit *= factor
 

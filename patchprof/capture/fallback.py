@@ -113,7 +113,9 @@ def _run_and_report(
     kwargs: dict[str, Any],
 ) -> Any:
     # In backward, only the operator itself shows whose turn it is, so the clocks change here.
-    slots = [stack.locate(claim=True) if stack.token is BACKWARD else None for stack in stacks]
+    caller = sys._getframe(1).f_back
+    by_engine = caller is None or caller.f_code is _ENGINE_CODE
+    slots = [s.locate(True, by_engine) if s.token is BACKWARD else None for s in stacks]
     result = kernel(*args, **kwargs)
     charged, started = overhead.seconds, perf_counter()
     if mode_count() and _is_rehearsal(result):
@@ -230,11 +232,3 @@ def watch_backward(run: Callable[..., Any], outputs: Any, *args: Any, **kwargs: 
 
 BACKWARD_CODE = watch_backward.__code__
 _ENGINE_CODE = getattr(*internals.RUN_BACKWARD).__code__
-
-
-def was_called_by_python() -> bool:
-    """Whether the operator being recorded in a backward pass came from Python, not the engine."""
-    frame: Any = sys._getframe(1)
-    while frame is not None and frame.f_globals.get("__package__") == __package__:
-        frame = frame.f_back
-    return frame is not None and frame.f_code is not _ENGINE_CODE

@@ -142,9 +142,13 @@ class Stack:
         if self.watcher:
             self.watcher.call(self, slot, name, (args, kwargs), result, flops, macs)
 
-    def locate(self, *, claim: bool = False) -> Slot:
-        """Where work belongs right now. `claim` also gives it the graph nodes just made."""
-        self.heal()
+    def locate(self, claim: bool = False, by_engine: bool = False) -> Slot:
+        """Where work belongs right now. `claim` also gives it the graph nodes just made.
+
+        `by_engine` says that autograd's engine called the operator, with no Python code between.
+        """
+        if self.frame:
+            self.heal()
         slot = self.slot
         if slot and slot.firm:
             return slot
@@ -153,8 +157,10 @@ class Stack:
         if graph_node is None:
             node = self.recorder.methods.find() or (slot.node if slot else self.outside)
             found = node.slot(FORWARD)
+        elif by_engine:
+            found = self.owner_of(graph_node).slot(BACKWARD)
         else:
-            found = self._locate_in_backward(graph_node)
+            found = self._locate_under_python(graph_node)
         if claim and (number := next_sequence_number()) != self.ledger.number:
             self.note(found.node, number)
         overhead.seconds = charged + perf_counter() - started + LOCATING_UNITS * overhead.unit
@@ -162,15 +168,14 @@ class Stack:
             self.move(found, self.clock.now())
         return found
 
-    def _locate_in_backward(self, graph_node: Any) -> Slot:
-        engine = fallback.BACKWARD_CODE
-        if fallback.was_called_by_python():
-            if graph_node.name() == "CompiledFunctionBackward":
-                self.recorder.notes.add(_COMPILED_BACKWARD)
-            is_checkpoint = "Checkpoint" in graph_node.name()
-            if is_checkpoint or any(map(internals.is_recomputation, callers.frames(engine))):
-                node = callers.innermost_module(self.recorder.forest, engine)
-                return (node or self.owner_of(graph_node)).slot(RECOMPUTE)
+    def _locate_under_python(self, graph_node: Any) -> Slot:
+        """In a backward pass, Python code may be a checkpoint's second forward."""
+        engine, name = fallback.BACKWARD_CODE, graph_node.name()
+        if name == "CompiledFunctionBackward":
+            self.recorder.notes.add(_COMPILED_BACKWARD)
+        if "Checkpoint" in name or any(map(internals.is_recomputation, callers.frames(engine))):
+            node = callers.innermost_module(self.recorder.forest, engine)
+            return (node or self.owner_of(graph_node)).slot(RECOMPUTE)
         return self.owner_of(graph_node).slot(BACKWARD)
 
     def owner_of(self, graph_node: Any) -> Node:

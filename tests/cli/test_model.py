@@ -31,7 +31,7 @@ def test_a_model_by_name(cli, library):
 
 
 def test_a_real_run_is_timed(cli):
-    assert "of time" in cli("model nets.py:narrow --input 3x8 --device cpu").out
+    assert "FLOP/s" in cli("model nets.py:narrow --input 3x8 --device cpu").out
 
 
 def test_a_sweep_is_one_table_with_estimates(cli):

@@ -1,0 +1,62 @@
+import re
+import runpy
+import sys
+
+import pytest
+from ranks import on_ranks
+
+from patchprof.results import records
+from patchprof.results.devices import DEVICES
+from patchprof.results.measurements import Measurements
+from patchprof.rules import custom
+
+pytest.importorskip("docutils")
+
+from examples import ROOT, parse, run_examples, run_integrations
+
+DOCS = ROOT / "docs"
+PAGES = [ROOT / "README.rst", *sorted(DOCS.glob("*.rst"))]
+WITH_EXAMPLES = [
+    p for p in PAGES if ".. code:: python" in p.read_text() and p.stem != "integrations"
+]
+
+
+@pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda page: page.stem)
+def test_the_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(custom, "_for_the_process", {})
+    for name in ("path", "argv"):
+        monkeypatch.setattr(sys, name, list(getattr(sys, name)))
+    assert run_examples(page) == len(re.findall(r"code:: (python|console)", page.read_text()))
+
+
+def test_the_recipes_for_training_stacks_run(tmp_path):
+    assert on_ranks(run_integrations, 1, tmp_path) == [5]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_a_page_parses_and_its_links_lead_somewhere(page):
+    nodes = parse(page).findall(lambda node: node.tagname in ("reference", "image"))
+    targets = [node.get("refuri") or node["uri"] for node in nodes]
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+    assert page.parent == ROOT or f"<docs/{page.name}>" in PAGES[0].read_text()
+
+
+def test_generated_pages_are_current():
+    generator = runpy.run_path(str(DOCS / "generate.py"))
+    for name in generator["PAGES"]:
+        assert (DOCS / name).read_text() == generator["text_of"](name), "run docs/generate.py"
+
+
+def test_every_saved_field_is_described():
+    kinds = records.Operator, records.Work, records.Weight, records.Row
+    kinds += records.Call, records.Span, records.Rank
+    fields = {*Measurements.__dataclass_fields__, *(f for kind in kinds for f in kind._fields)}
+    assert fields <= set(re.findall(r"``(\w+)``", (DOCS / "file-format.rst").read_text()))
+
+
+def test_the_table_of_devices_is_current():
+    text = " ".join((DOCS / "roofline.rst").read_text().split())
+    for name, d in DEVICES.items():
+        figures = filter(None, (d.fp32, d.tf32, d.fp16, d.fp8, d.bandwidth, d.memory))
+        assert " ".join([name, *map(str, figures)]) in text
