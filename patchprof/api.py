@@ -1,5 +1,6 @@
 """The native API: `profile` and `scope`."""
 
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 
+from .capture import internals
 from .capture.recorder import Recorder
 from .capture.snapshot import snapshot
 from .capture.threads import local
@@ -51,6 +53,14 @@ def profile(
         strict: raise `UncountedError` at the end of the block if anything went uncounted.
     """
     recorder = Recorder(_by_label(models), rules=rules, calls=calls, trace=trace, memory=memory)
+    with recording(recorder) as result:
+        yield result
+    if strict and result.uncounted:
+        raise UncountedError(result)
+
+
+@contextmanager
+def recording(recorder: Recorder) -> Iterator[Profile]:
     result = Profile.__new__(Profile)
     recorder.start()
     try:
@@ -58,8 +68,6 @@ def profile(
     finally:
         recorder.stop()
         vars(result).update(vars(snapshot(recorder)[0]))
-    if strict and result.uncounted:
-        raise UncountedError(result)
 
 
 def _by_label(given: tuple[Any, ...]) -> dict[str, Module]:
@@ -92,23 +100,29 @@ def scope(name: str) -> Any:
     """
     if not isinstance(name, str) or not name:
         raise TypeError(f'a scope needs a name, as in scope("sampling"); got {name!r}')
-    return _scope(name)
+    return _Scope(name)
 
 
-@contextmanager
-def _scope(name: str) -> Iterator[None]:
-    if is_dynamo_compiling():
-        yield
-        return
-    token, stacks = object(), local.state.stacks
-    try:
-        for stack in stacks:
+class _Scope:
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __enter__(self) -> None:
+        for stack in () if is_dynamo_compiling() else local.state.stacks:
             caller = stack.locate()
             if caller.phase != BACKWARD:
-                node = stack.recorder.forest.scope(name, caller.node)
+                node = stack.recorder.forest.scope(self._name, caller.node)
                 node.calls += 1
-                stack.push(token, None, node.slot(caller.phase))
-        yield
-    finally:
-        for stack in stacks:
-            stack.pop_through(token)
+                stack.push(self, None, node.slot(caller.phase))
+
+    def __exit__(self, *error: object) -> None:
+        for stack in () if is_dynamo_compiling() else local.state.stacks:
+            stack.pop_through(self)
+
+    def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
+            raise TypeError(
+                f"other tasks run while {function.__name__} awaits, so a scope cannot span it;"
+                " put with scope(...) around the code between its awaits"
+            )
+        return internals.context_decorator(lambda: _Scope(self._name), function)

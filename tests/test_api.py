@@ -1,3 +1,4 @@
+import asyncio
 import pickle
 
 import pytest
@@ -147,3 +148,27 @@ def test_repeated_timing_drops_the_warm_up(monkeypatch):
         lambda: now.append(now.pop() + next(lengths)), warm_up=1, runs=5
     )
     assert latency == (3, 2, 4, (1, 2, 3, 4, 50))
+
+
+def test_a_scope_on_a_generator_covers_its_body_and_not_its_reader():
+    @patchprof.scope("stream")
+    def stream():
+        for _ in range(2):
+            yield batch() @ torch.eye(8)
+
+    with patchprof.profile() as p:
+        for y in stream():
+            y @ torch.ones(8)
+    assert (p.macs("stream"), p.macs("(outside)")) == (2 * SQUARE, 2 * 24)
+    with pytest.raises(TypeError, match="between its awaits"):
+        patchprof.scope("task")(asyncio.sleep)
+
+
+def test_a_scope_breaks_no_compiled_graph():
+    @patchprof.scope("outer")
+    def doubled(x):
+        with patchprof.scope("inner"):
+            return 2 * x
+
+    compiled = torch.compile(lambda x: doubled(x), backend="eager", fullgraph=True)
+    assert torch.equal(compiled(batch()), 2 * batch())

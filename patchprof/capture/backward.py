@@ -8,25 +8,28 @@ import weakref
 from array import array
 from bisect import bisect_right
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from operator import itemgetter
 from typing import Any
+
+from torch import Tensor
+from torch.nn import Module
 
 from ..rules.tensors import tensors_in
 from . import internals
 from .tree import Node
 
 LONG_PAGE = 4096
-_RECENT_PAGES = 4  # kept without a graph's help, for a model whose result hides its tensors
+_RECENT_PAGES = 4  # kept without a graph's help, in case no module's result led to the graph
 
 
 class _Page:
     """Graph nodes numbered from ``ends[i - 1]`` up to ``ends[i]`` belong to ``owners[i]``."""
 
-    __slots__ = ("start", "ends", "owners", "__weakref__")
+    __slots__ = ("key", "start", "ends", "owners", "__weakref__")
 
-    def __init__(self, start: int) -> None:
-        self.start = start
+    def __init__(self, key: object, start: int) -> None:
+        self.key, self.start = key, start
         self.ends = array("Q")
         self.owners: list[Node] = []
 
@@ -38,9 +41,10 @@ class _Page:
 class Ledger:
     """One thread's notes. Each thread numbers its nodes from zero."""
 
-    def __init__(self) -> None:
+    def __init__(self, key: object) -> None:
+        self.key = key  # its recorder's
         self.number = internals.next_sequence_number()  # all below it are accounted for
-        self.page = _Page(self.number)
+        self.page = _Page(key, self.number)
         self._closed: list[tuple[int, weakref.ref[_Page]]] = []
         self._recent: deque[_Page] = deque(maxlen=_RECENT_PAGES)
         self._tidy_at = 16
@@ -54,14 +58,16 @@ class Ledger:
             page.ends.append(number)
             page.owners.append(owner)
 
-    def close_page(self, result: Any, *, always: bool) -> None:
-        """Hand the notes so far to the graph that made `result`."""
-        makers = graph_nodes(result)
-        if not (makers or always) or not self.page.owners:
+    def anchor(self, result: Any) -> None:
+        """Have the graph that made `result` keep the notes so far."""
+        for maker in graph_nodes(result):
+            maker.metadata[self.page] = None
+
+    def close_page(self, result: Any) -> None:
+        if not self.page.owners:
             return
-        page, self.page = self.page, _Page(self.number)
-        for maker in makers:
-            maker.metadata[page] = None
+        self.anchor(_with_attributes(result))
+        page, self.page = self.page, _Page(self.key, self.number)
         self._recent.append(page)
         if len(self._closed) >= self._tidy_at:
             self._closed = [entry for entry in self._closed if entry[1]() is not None]
@@ -76,9 +82,9 @@ class Ledger:
         closed = self._closed[position - 1][1]() if position else None
         return closed.owner(number) if closed else None
 
-    def label(self, result: Any, inputs: Iterable[Any], key: object) -> None:
+    def label(self, result: Any, inputs: Iterable[Any]) -> None:
         """Write the owners into the graph itself, since another thread's numbers overlap ours."""
-        known = set(inputs)
+        known, key = set(inputs), self.key
 
         def is_ours(graph_node: Any) -> bool:
             if graph_node in known or key in graph_node.metadata:
@@ -92,8 +98,30 @@ class Ledger:
 
 def graph_nodes(value: Any) -> list[Any]:
     """The graph nodes that made the tensors in a value."""
+    if type(value) is Tensor and not internals.function_mode_is_on():
+        return [node] if (node := _maker(value)) is not None else []
     with internals.without_torch_function():
         return [node for tensor in tensors_in(value) if (node := _maker(tensor)) is not None]
+
+
+def _with_attributes(value: Any, depth: int = 3) -> Any:
+    """A model may return its tensors inside an object, such as a distribution."""
+    if isinstance(value, tuple):
+        return [_with_attributes(member, depth) for member in value]
+    if not depth or isinstance(value, Tensor | Module | Mapping) or not hasattr(value, "__dict__"):
+        return value
+    return [_with_attributes(member, depth - 1) for member in vars(value).values()]
+
+
+def holds_notes(result: Any, key: object) -> bool:
+    """Whether a recorder watched any part of the graph behind `result` being made."""
+    seen: set[Any] = set()
+
+    def is_new(graph_node: Any) -> bool:
+        return graph_node not in seen and not seen.add(graph_node)  # type: ignore[func-returns-value]
+
+    marks = (mark for node in walk(graph_nodes(result), is_new) for mark in node.metadata)
+    return any(type(mark) is _Page and mark.key is key for mark in marks)
 
 
 def _maker(tensor: Any) -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch.nn import Module
 
+from .internals import MODULE_CALL
 from .tree import Forest, Node
 
 
@@ -42,12 +43,13 @@ class MethodFinder:
         self._classes = 0
         self._files: frozenset[str] = frozenset()  # reading a frame's locals is slow, so few are
 
-    def find(self) -> Node | None:
+    def find(self, with_calls: bool = False) -> Node | None:
         if self._classes != len(classes := self._forest.classes):
             self._classes = len(classes)
             self._files = frozenset[str]().union(*map(_source_files, tuple(classes)))
         for frame in frames():
-            is_near = frame.f_code.co_filename in self._files
+            code = frame.f_code  # a module's call goes on after our hook, through its own hooks
+            is_near = code.co_filename in self._files or (with_calls and code is MODULE_CALL)
             if is_near and (node := self._forest.find(receiver(frame))):
                 return node
         return None

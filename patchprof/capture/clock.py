@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 # What each event adds, in units. ``benchmarks/overhead.py`` checks these proportions.
 INSIDE_UNITS, OUTSIDE_UNITS = 2.6, 3.4  # of a module's call: within its own time, and its parent's
 DETOUR_UNITS = 1.0  # more at each end, for any call but a child's from its parent
+NOTING_UNITS = 3.5  # more for a call that adds to autograd's graph
 FREE_UNITS, PRICED_UNITS, ELABORATE_UNITS = 2.4, 4.6, 8.0  # the last: a rule of many arguments
 FALLBACK_UNITS, LOCATING_UNITS = 6.0, 1.0  # beyond the parts of these that are timed
 

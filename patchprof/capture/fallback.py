@@ -213,10 +213,11 @@ def detach(stack: "Stack") -> None:
 
 
 def watch_backward(run: Callable[..., Any], outputs: Any, *args: Any, **kwargs: Any) -> Any:
-    """Run a backward pass as an entry on the stack of each recorder that knows this thread."""
+    """Run a backward pass as an entry on the stack of each recorder that it concerns."""
     thread = local.state
-    stacks = [stack for recorder in Process.recorders if (stack := recorder.local.stack)]
-    if thread.busy or not stacks or torch.compiler.is_compiling():
+    recorders = () if thread.busy or torch.compiler.is_compiling() else Process.recorders
+    stacks = [stack for recorder in recorders if (stack := recorder.stack_for_backward(outputs))]
+    if not stacks:
         return run(outputs, *args, **kwargs)
     depths = [stack.recorder.begin_backward(stack, outputs) for stack in stacks]
     try:

@@ -22,7 +22,7 @@ from torch.optim.optimizer import (
 from ..results.records import BACKWARD, FORWARD, OPTIMIZER, RECOMPUTE
 from . import callers, fallback, internals
 from .backward import LONG_PAGE, graph_nodes
-from .clock import DETOUR_UNITS, INSIDE_UNITS, OUTSIDE_UNITS, overhead
+from .clock import DETOUR_UNITS, INSIDE_UNITS, NOTING_UNITS, OUTSIDE_UNITS, overhead
 from .internals import identity, next_sequence_number
 from .stack import Stack, has_finished
 from .swap import Site, Swap
@@ -78,7 +78,7 @@ def _module_hooks(recorder: "Recorder") -> tuple[Callable[..., None], Callable[.
             if (number := next_sequence_number()) != stack.ledger.number:
                 stack.note(top.node, number)  # type: ignore[union-attr]
             slot.since = clock.now()
-        elif node or (stack and not stack.is_guest):
+        elif node or (stack and not stack.is_guest) or recorder.every_thread:
             enter(recorder.stack(), module, node, _getframe(1))
 
     def after(module: Module, args: Any, result: Any) -> None:
@@ -147,14 +147,17 @@ def _is_in_model(stack: Stack) -> bool:
 
 
 def _hand_notes_to_graph(stack: Stack, result: Any) -> None:
-    slot = stack.slot
-    if not (slot and slot.firm and slot.node.in_model):
+    ledger = stack.ledger
+    if not _is_in_model(stack):
         if stack.is_guest:
-            stack.ledger.label(result, stack.inputs, stack.recorder.key)
+            ledger.label(result, stack.inputs)
             stack.inputs = []
-        stack.ledger.close_page(result, always=True)
-    elif len(stack.ledger.page.owners) > LONG_PAGE and not stack.is_guest:
-        stack.ledger.close_page(result, always=False)
+        ledger.close_page(result)
+    elif len(ledger.page.owners) > LONG_PAGE and not stack.is_guest:
+        ledger.close_page(result)
+    else:  # the model's own result may be dropped, while a part of its graph lives on
+        ledger.anchor(result)
+    overhead.seconds += NOTING_UNITS * overhead.unit
 
 
 def _optimizer_hooks(recorder: "Recorder") -> tuple[Callable[..., Any], Callable[..., None]]:

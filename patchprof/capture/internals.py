@@ -65,6 +65,7 @@ skips_torch_function = require("torch:_C._peek_should_skip_torch_function")
 _forward_ad, DUAL_LEVEL = _owner_and_name("torch.autograd.forward_ad:_current_level")
 forward_ad = vars(_forward_ad)
 _NO_FUNCTION = require("torch:_C._disabled_torch_function_impl")
+context_decorator = require("torch.utils._contextlib:context_decorator")  # it handles generators
 
 # Autograd
 running_node = require("torch:_C._current_autograd_node")
@@ -104,6 +105,13 @@ class OwnMode(DispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False
+
+
+def make_scriptable(stand_in: Any, original: Any) -> None:
+    """TorchScript knows builtins by their id. A stand-in lives as long as the process."""
+    builtins = require("torch.jit._builtins:_get_builtin_table")()
+    if id(original) in builtins:
+        builtins[id(stand_in)] = builtins[id(original)]
 
 
 def mode_blinder() -> Any:

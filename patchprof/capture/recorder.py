@@ -14,10 +14,12 @@ from torch.nn import Module
 
 from ..results.records import BACKWARD
 from ..rules.custom import Method, custom_rules
-from ..rules.lookup import builtin_rule
+from ..rules.free import BOOKKEEPING
+from ..rules.lookup import NO_RULE, builtin_rule
 from ..rules.registry import Rule
 from ..rules.tensors import has_values, tensors_in
 from . import callers, compiling, fallback, hooks, internals, opaque, patching, sensitive
+from .backward import holds_notes
 from .calibration import calibrate
 from .clock import clock_for, overhead
 from .logs import CappedLog, dtype_name
@@ -42,7 +44,9 @@ class Recorder:
         calls: bool | int = False,
         trace: bool | int = False,
         memory: bool = False,
+        every_thread: bool = False,
     ) -> None:
+        self.every_thread = every_thread  # or else other threads count only in known modules
         self._targets = custom_rules(rules)
         self.rules: dict[str, Rule] = {
             target.name if isinstance(target, Method) else target: rule
@@ -155,16 +159,25 @@ class Recorder:
                     self.weights.read(node)
         return self.forest.find(module)
 
-    def open_cell(self, slot: Slot, name: str, result: Any) -> Cell:
+    def open_cell(self, slot: Slot, name: str, inputs: Any, result: Any) -> Cell:
         started = perf_counter()
         output = result if isinstance(result, Tensor) else next(tensors_in(result), None)
         rule = self.rules.get(name) or builtin_rule(name)
+        if rule is NO_RULE and output is None and next(tensors_in(inputs), None) is None:
+            rule = BOOKKEEPING  # such as a library's query of its own version
         if output is not None and rule.price:
             self.devices.add(output.device)
             self.is_weightless |= not has_values(output)
         cell = slot.cells.setdefault(name, Cell(rule, dtype_name(output)))
         overhead.seconds += perf_counter() - started + overhead.unit
         return cell
+
+    def stack_for_backward(self, outputs: Any) -> Stack | None:
+        """Another thread's backward pass is watched only if it goes through what we watched."""
+        stack = self.local.stack
+        if stack and (stack.entries or not stack.is_guest):
+            return stack
+        return self.stack() if holds_notes(outputs, self.key) else None
 
     def begin_backward(self, stack: Stack, outputs: Any) -> int:
         """Returns the depth to which the stack goes back when the pass is over."""
@@ -175,8 +188,8 @@ class Recorder:
         if self.watcher:
             self.watcher.backward(stack, outputs)
         if stack.is_guest:
-            stack.ledger.label(outputs, (), self.key)
-        stack.ledger.close_page(outputs, always=True)
+            stack.ledger.label(outputs, ())
+        stack.ledger.close_page(outputs)
         return depth
 
     def holder_of(self, parameter: Tensor) -> Node | None:

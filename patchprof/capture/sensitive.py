@@ -13,9 +13,10 @@ from .fallback import Fallback
 from .internals import mode_at, mode_count, pop_mode, push_mode
 from .threads import local
 
-# These would also compute vectors, which changes the values' last digits. Matrix norms, ranks and
-# condition numbers reach them from C++, where no patch stands.
-_VALUES_ONLY = ("linalg_svdvals", "linalg_eigvalsh", "linalg_eigvals")
+# The first three would also compute vectors, which changes the values' last digits. Matrix norms,
+# ranks and condition numbers reach them from C++, where no patch stands.
+# vecdot would arrive as a product and a sum, with no MACs.
+_WHOLE = ("linalg_svdvals", "linalg_eigvalsh", "linalg_eigvals", "linalg_vecdot")
 # In backward, prod's last digits would change, and cumprod's time would become quadratic.
 _PRODUCTS = ("prod", "prod.dim_int", "cumprod")
 UNPATCHED = frozenset({"prod", "cumprod"})  # a wrapper would take them past the kernels here
@@ -48,7 +49,7 @@ class Kernels:
     def enable(self) -> None:
         self._users += 1
         if self._users == 1:
-            kernels = {name: functools.partial(_values_only, name) for name in _VALUES_ONLY}
+            kernels = {name: functools.partial(_whole, name) for name in _WHOLE}
             kernels |= {name: functools.partial(_product, name) for name in _PRODUCTS}
             self._remove = internals.register_ahead_of_modes(kernels)
 
@@ -62,7 +63,7 @@ class Kernels:
 KERNELS = Kernels()
 
 
-def _values_only(name: str, keys: Any, matrix: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+def _whole(name: str, keys: Any, matrix: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     operator = getattr(torch.ops.aten, name).default
     if not _is_plain(matrix):
         return internals.carry_on(operator, keys, matrix, *args, **kwargs)

@@ -50,10 +50,20 @@ def snapshot(recorder: Recorder) -> tuple[Profile, dict[Node, str]]:
         peak_bytes=recorder.memory.peak if recorder.memory else None,
         calls=tuple(Call(names[node], *rest) for node, *rest in calls),
         spans=tuple(Span(names[node], *rest) for node, *rest in spans),
-        notes=(*sorted(recorder.notes), *(watcher.notes() if watcher else ())),
+        notes=(
+            *sorted(recorder.notes),
+            *_blind_spots(rows, operators),
+            *(watcher.notes() if watcher else ()),
+        ),
         rank=_rank(),
     )
     return profile, names
+
+
+def _blind_spots(rows: tuple[Row, ...], operators: dict[str, Operator]) -> list[str]:
+    if "to_mkldnn" in operators and any(row.type == "RecursiveScriptModule" for row in rows):
+        return ["optimised TorchScript runs oneDNN kernels unseen, so the totals may be short"]
+    return []
 
 
 def _root_labels(forest: Forest) -> dict[Node, str]:

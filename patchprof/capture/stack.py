@@ -38,7 +38,7 @@ class Stack:
         # A guest is a thread other than the one that started the profile. It is watched only while
         # it runs a known module, so that the rest of its work is left alone.
         self.is_guest = is_guest
-        self.ledger = Ledger()
+        self.ledger = Ledger(recorder.key)
         self.inputs: list[Any] = []  # the graph nodes at which a guest's work began
         self.entries: list[tuple[Any, FrameType | None, Slot | None]] = []  # what lies beneath
         self.token: Any = None  # what is running: a module, an optimizer or a scope
@@ -115,7 +115,7 @@ class Stack:
             slot = self.slot
             if slot is None or not slot.firm or has_finished(self.frame):
                 slot = self.locate(claim=True)
-        cell = slot.cells.get(name) or self.recorder.open_cell(slot, name, result)
+        cell = slot.cells.get(name) or self.recorder.open_cell(slot, name, (args, kwargs), result)
         cell.calls += 1
         rule, flops, macs = cell.rule, 0, 0
         try:
@@ -155,7 +155,9 @@ class Stack:
         charged, started = overhead.seconds, perf_counter()
         graph_node = internals.running_node()
         if graph_node is None:
-            node = self.recorder.methods.find() or (slot.node if slot else self.outside)
+            node = self.recorder.methods.find(with_calls=claim) or (
+                slot.node if slot else self.outside
+            )
             found = node.slot(FORWARD)
         elif by_engine:
             found = self.owner_of(graph_node).slot(BACKWARD)

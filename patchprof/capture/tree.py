@@ -71,6 +71,10 @@ class Node:
             yield node
             node = node.parent
 
+    def root(self) -> "Node":
+        *_, root = self.lineage()
+        return root
+
     def descendants(self) -> Iterator["Node"]:
         """This node and all below it, parents first."""
         pending = [self]
@@ -120,8 +124,8 @@ class Forest:
         self.classes: set[type] = set()
         self.outside = Node(OUTSIDE_NAME, OUTSIDE, None)
         self.scopes: dict[str, Node] = {}
-        self.named = [self._plant(label, model) for label, model in models.items()]
         self.found: list[Node] = []
+        self.named = [self._plant(label, model) for label, model in models.items()]
 
     def find(self, module: Any) -> Node | None:
         if not isinstance(module, Module):
@@ -138,8 +142,10 @@ class Forest:
         return self.scopes.get(name) or self.scopes.setdefault(name, Node(name, SCOPE, None))
 
     def adopt(self, model: Module) -> Node | None:
-        """Give a tree to a model that nobody named, unless it only wraps one that has a tree."""
-        if type(model) in self.ignored or any(self.find(m) in self.named for m in model.modules()):
+        """Give a tree to a model that nobody named, unless it only wraps parts of one that is."""
+        parts = list(internals.children(model).values())
+        is_wrapper = parts and all(map(self._is_named, parts)) and not internals.parameters(model)
+        if type(model) in self.ignored or is_wrapper:
             return None
         kind = type(model if _inside(model) is None else _inside(model)).__name__
         # A module that is made anew for each step, such as a loss, keeps one row.
@@ -169,7 +175,7 @@ class Forest:
         return root
 
     def _grow(self, top: Node, model: Module) -> None:
-        pending = [(top, model)]
+        pending, is_found = [(top, model)], top.root() in self.found
         while pending:
             node, module = pending.pop()
             while (inner := _inside(module)) is not None:
@@ -181,9 +187,15 @@ class Forest:
                 below = [
                     (node.child(label, MODULE), child)
                     for label, child in children.items()
-                    if child is not None and not self._is_above(child, node)
+                    if child is not None
+                    and not self._is_above(child, node)
+                    and not (is_found and self._is_named(child))  # the named model keeps its own
                 ]
                 pending += reversed(below)
+
+    def _is_named(self, module: Module | None) -> bool:
+        node = self.find(module)
+        return node is not None and node.root() in self.named
 
     def _is_above(self, module: Module, node: Node) -> bool:
         """A module may hold its own parent."""

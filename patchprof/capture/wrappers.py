@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.nn import Parameter
 from torch.overrides import handle_torch_function, has_torch_function
 
@@ -63,6 +64,8 @@ def wrap(original: Any, name: str) -> Any:
     """The stand-in for a builtin. `call` runs for nearly every operator, so it is kept flat."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():  # a module that was built during a profile may hold a wrapper
+            return original(*args, **kwargs)
         if (
             mode_count() != 1
             or function_mode_is_on()
@@ -106,6 +109,7 @@ def wrap(original: Any, name: str) -> Any:
     units = FREE_UNITS if not rule.price else ELABORATE_UNITS if rule.arity > 2 else PRICED_UNITS
     wrapper = functools.update_wrapper(Wrapper(call), original)
     if not hasattr(original, "__objclass__"):
+        internals.make_scriptable(wrapper, original)
         return wrapper
     wrapper.__objclass__ = original.__objclass__  # type: ignore[attr-defined]
     return internals.as_method(wrapper)

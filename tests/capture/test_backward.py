@@ -144,3 +144,16 @@ def test_a_closure_is_not_the_optimizers_work():
         torch.optim.SGD(model.parameters()).step(closure=closure)
     assert macs(p, "forward", None) + macs(p, "backward", None) == [2, 2]
     assert p.flops(phase="optimizer") == 72
+
+
+def test_many_forwards_whose_results_hide_their_tensors_keep_their_owners():
+    def body(self, x):
+        self.kept = self.side(x)
+        return torch.distributions.Categorical(logits=x @ self.w)
+
+    model = Custom(body, side=square())
+    with patchprof.profile(model) as p:
+        entropies = [model(batch()).entropy().sum() for _ in range(20)]
+        sides = [(model(batch()), model.kept.sum())[1] for _ in range(20)]
+        sum(entropies + sides).backward()
+    assert macs(p, "backward", "", "side") == [40, 20]

@@ -1,3 +1,4 @@
+import io
 import warnings
 
 import pytest
@@ -165,3 +166,38 @@ def test_cond_counts_the_branch_taken_and_keeps_the_gradients_of_its_closures():
         model, lambda: torch.autograd.grad(model(batch()).sum(), model.a.weight)
     )
     assert p.macs("", phase="forward") == SQUARE
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_code_scripted_meanwhile_calls_torchs_operators_and_can_be_saved():
+    model = nn.Sequential(nn.Conv1d(3, 3, 1), nn.LayerNorm(8), nn.Dropout(), nn.Softmax(1))
+    with patchprof.profile():
+        scripted = torch.jit.script(model.eval())
+    assert "PythonOp" not in str(scripted.inlined_graph)
+    torch.jit.save(scripted, io.BytesIO())
+    assert torch.equal(scripted(batch()), model(batch()))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_module_that_kept_a_wrapper_can_be_converted_afterwards():
+    with patchprof.profile():
+        model = nn.TransformerEncoderLayer(8, 2, 16, 0.0, activation="gelu")
+    for converted in (
+        torch.compile(model, backend="eager", fullgraph=True),
+        torch.export.export(model, (batch(),), strict=True).module(),
+        torch.jit.script(model),
+    ):
+        assert torch.equal(converted(batch()), model(batch()))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_kernels_that_optimised_torchscript_hides_are_flagged():
+    model = torch.jit.optimize_for_inference(torch.jit.script(nn.Conv2d(3, 4, 3).eval()))
+    assert "may be short" in str(run(model, torch.ones(1, 3, 8, 8)))
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_an_operator_made_of_parts_with_no_macs_stays_whole(device):
+    with torch.device(device):
+        x = torch.ones(3, 4, requires_grad=True)
+        assert run(torch.linalg.vecdot, x, x).macs() == 12

@@ -136,3 +136,10 @@ def test_random_trees_with_threads_and_errors(seed):
             assert all(0 <= p.seconds(child) <= p.seconds(name) for child in children)
         assert not leftovers()
     assert macs_by_module(profiles[0]) == macs_by_module(profiles[1])
+
+
+def test_a_backward_pass_that_is_handed_to_another_thread():
+    model = nn.Sequential(square(), square())
+    with patchprof.profile(model) as p:
+        on_another_thread(model(batch()).sum().backward)
+    assert [p.macs(name, phase="backward") for name in "01"] == [SQUARE, 2 * SQUARE]

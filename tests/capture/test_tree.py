@@ -75,3 +75,20 @@ def test_torchs_wrappers_leave_the_models_own_names():
             model(batch())
         assert [(row.name, row.calls) for row in p.walk("")] == [("", 1), ("0", 1)]
         assert p.macs("0") == p.macs("module.0._checkpoint_wrapped_module") == SQUARE
+
+
+def test_the_models_layers_count_for_it_whatever_holds_them():
+    model = nn.Sequential(square(), square(), square())
+    with patchprof.profile(model) as p:
+        model[:2](batch())
+        nn.Sequential(model[2], square())(batch())
+    assert [p.macs(name) for name in ("0", "1", "2", "", "Sequential")] == [
+        n * SQUARE for n in (1, 1, 1, 3, 1)
+    ]
+    assert len(list(p.walk(depth=0))) == 3
+
+
+def test_a_forward_hook_on_the_model_is_the_models_work():
+    model = square()
+    model.register_forward_hook(lambda module, args, y: y @ module.weight)
+    assert run(model, batch()).macs("") == 2 * SQUARE

@@ -1,4 +1,3 @@
-import numpy
 import pytest
 import torch
 from helpers import SQUARE, Custom, batch, square
@@ -26,7 +25,7 @@ class Hidden(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx, grad):
-        return None, torch.from_numpy(ctx.x.T @ numpy.array(grad))
+        return None, torch.from_numpy(ctx.x.T @ grad.numpy())
 
 
 @pytest.fixture(autouse=True)
@@ -135,3 +134,11 @@ def test_what_a_rule_computes_is_not_counted():
 def test_a_bad_target(target, error, message):
     with pytest.raises(error, match=message):
         patchprof.rule(target)
+
+
+def test_an_operator_that_touches_no_tensor_is_free():
+    library = torch.library.Library("patchprof_queries", "DEF")
+    library.define("version() -> int")
+    library.impl("version", lambda: 3, "CompositeExplicitAutograd")
+    p = profile_of(lambda m, x: torch.ops.patchprof_queries.version(), strict=True)
+    assert p.flops(op="patchprof_queries::version") == 0
