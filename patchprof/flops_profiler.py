@@ -232,7 +232,7 @@ def _session_of(module: Module) -> tuple[_Session, Node]:
     for session in _Session.open:
         forest = session.recorder.forest
         node = forest.find(module) or forest.passed_over.get(id(internals.identity(module)))
-        if node and list(node.lineage())[-1] in forest.named:
+        if node and node.root() in forest.named:
             return session, node
     raise AttributeError(
         f"this {type(module).__name__} is in no profile: read its counts between start_profile()"

@@ -68,6 +68,8 @@ def breaches(
                 f"over budget: {name} {show(total)}, which is {show(float(total - allowed))} above"
                 f" the limit of {show(float(allowed))} ({limit.text}){blamed}"
             )
+        elif not total and name in ("flops", "macs") and not profile.flops():
+            found.append(f"the {name} budget cannot be checked, since no work was seen")
         elif profile.uncounted and name in ("flops", "macs"):
             missing = printable(", ".join(profile.uncounted))
             found.append(

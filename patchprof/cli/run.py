@@ -10,10 +10,11 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from ..api import profile
+from ..api import recording
 from ..capture.calibration import calibrate
 from ..capture.recorder import Recorder
 from ..reports.profile import TRACE_SUFFIX, Profile, path_for_rank
+from .elsewhere import Elsewhere
 from .outputs import Outputs, say
 from .parser import BAD_INPUT
 from .steps import StepWatcher
@@ -30,12 +31,12 @@ def run_script(options: Namespace) -> int:
         outputs.paths = [path_for_rank(path, rank) for path in paths]
     memory = options.memory or "memory" in outputs.limits
     made: list[Profile] = []
-    process = os.getpid()
+    process, elsewhere = os.getpid(), Elsewhere()
     with ExitStack() as cleanup, ExitStack() as live:
 
         def start() -> None:
-            block = profile(memory=memory, trace=wants_trace, calls=options.by == "call")
-            made.append(live.enter_context(block))
+            extras = {"memory": memory, "trace": wants_trace, "calls": options.by == "call"}
+            made.append(live.enter_context(recording(Recorder({}, every_thread=True, **extras))))
 
         if options.steps:
             calibrate(Recorder)  # which it would not do under the watcher's hooks
@@ -49,9 +50,9 @@ def run_script(options: Namespace) -> int:
         say(f"nothing was profiled: the script ran {steps.done} steps, not {steps.first}")
         return status or BAD_INPUT
     notes = [steps.describe()] if options.steps else []
-    notes += [f"the script ended with status {status}, so this may be part of its work"] * bool(
-        status
-    )
+    notes += elsewhere.notes()
+    if status:
+        notes.append(f"the script ended with status {status}, so this may be part of its work")
     result = replace(made[0], rank=rank, notes=(*made[0].notes, *notes))
     try:
         verdict = outputs.deliver(result, quiet=bool(rank))

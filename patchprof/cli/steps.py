@@ -32,6 +32,7 @@ class StepWatcher:
         self._start, self._stop = start, stop
         self._trains = self._has_started = False
         self._depth = 0
+        self._graph_size = self._leader = -1  # as of the update that ended the last step
         self._module_hooks: list[Any] = []
         self._update_hooks: list[Any] = []
         self._updating: Optimizer | None = None  # the outermost, where one wraps another
@@ -56,11 +57,9 @@ class StepWatcher:
         last, kind = min(self.last, self.done), "optimizer step" if self._trains else "model call"
         if last < self.first:
             return f"the script ended before the end of {kind} {self.first}"
-        return (
-            f"this is {kind} {last}"
-            if last == self.first
-            else f"this is the sum of {kind}s {self.first} to {last}"
-        )
+        span = f"{kind} {last}" if last == self.first else f"{kind}s {self.first} to {last}"
+        rest = ", with all that ran between the updates, any evaluation included"
+        return f"this is {span}{rest if self._trains else ''}"
 
     def _optimizer_site(self) -> list[Site]:
         original = Optimizer.add_param_group
@@ -109,7 +108,10 @@ class StepWatcher:
 
     def _after_update(self, optimizer: Optimizer, *_: Any) -> None:
         if not is_dynamo_compiling() and optimizer is self._updating:
-            self._updating = None
+            self._updating, graph_size = None, internals.next_sequence_number()
+            if graph_size == self._graph_size and id(optimizer) != self._leader:
+                return  # a second optimizer, with no forward pass of its own
+            self._graph_size, self._leader = graph_size, id(optimizer)
             self._end_step()
             self._start_if_due()
 

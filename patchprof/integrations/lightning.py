@@ -35,7 +35,7 @@ class PatchprofCallback(MeteredCallback, _lightning.Callback):  # type: ignore[n
         self._meter.postpone()  # validation can come between the micro-batches of a step
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        self._meter.abandon()
+        self._meter.end_run()
         self._log(trainer)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:

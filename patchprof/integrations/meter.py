@@ -56,6 +56,11 @@ class StepMeter(Guarded):
         self._pending: Profile | None = None
         self._running.close()
 
+    def end_run(self) -> None:
+        self.abandon()
+        if not (self._profiled or self.has_failed):
+            warn(f"nothing was profiled, since training ended at step {self.step}")
+
     def postpone(self) -> None:
         """Profile the next step in place of this one, into which other work is coming."""
         if self._pending is not None:

@@ -43,6 +43,7 @@ class PatchprofCallback(MeteredCallback, _transformers.TrainerCallback):  # type
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._unwrap()
+        self._meter.end_run()
 
     def _unwrap(self) -> None:
         if self._wrapped is not None:

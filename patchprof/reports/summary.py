@@ -41,13 +41,12 @@ def facts(profile: Measurements, peaks: Peaks | None, phase: str | None = None) 
 
 def _generation(profile: Measurements) -> str:
     extras = profile.extras
-    if not {"context", "prefill_macs", "prefill_flops", "kv_cache_bytes"} <= extras.keys():
+    if not {"prefill_macs", "prefill_flops", "prefill_peak_bytes", "kv_cache_bytes"} <= set(extras):
         return ""
     macs, flops = units.count(extras["prefill_macs"]), units.count(extras["prefill_flops"])
-    return (
-        f"The figures above are one decode step after {extras['context']:,} tokens."
-        f" Prefill: {macs} MACs, {flops} FLOPs. KV cache: {units.size(extras['kv_cache_bytes'])}."
-    )
+    peak, cache = units.size(extras["prefill_peak_bytes"]), units.size(extras["kv_cache_bytes"])
+    prefill = f"{macs} MACs, {flops} FLOPs, peak {peak}"
+    return f"Prefill, which is not in the figures above: {prefill}. KV cache: {cache}."
 
 
 def _memory(profile: Measurements) -> str:
@@ -95,4 +94,6 @@ def _estimate(profile: Measurements, peaks: Peaks, phase: str | None) -> str:
     if peaks.memory and profile.peak_bytes is not None:
         verdict = "fits" if profile.peak_bytes <= peaks.memory else "does not fit"
         parts.append(f"the peak {verdict} in {units.count(peaks.memory)}B")
+        if profile.peak_bytes <= peaks.memory < profile.extras.get("prefill_peak_bytes", 0):
+            parts[-1] += ", but that of a prefill in one piece does not"
     return f"Estimate for {peaks.name}: {'; '.join(parts)}." if parts else ""

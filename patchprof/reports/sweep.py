@@ -18,6 +18,7 @@ _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "macs": ("MACs", units.count),
     "flops": ("FLOPs", units.count),
     "prefill_flops": ("prefill FLOPs", units.count),
+    "prefill_peak_bytes": ("prefill peak", units.size),
     "kv_cache_bytes": ("KV cache", units.size),
     "peak_bytes": ("peak memory", units.size),
     "seconds": ("time", units.duration),
@@ -47,6 +48,8 @@ def render(
     assumed = dict.fromkeys(note for profile in profiles.values() for note in profile.notes[1:])
     said = remarks(replace(worst, notes=tuple(assumed)))  # each first note only names the input
     notes = [f"Estimates are for {peaks.name}."] if peaks else []
+    if "context" in first.extras:
+        notes.append("Apart from the prefill's own columns, each line is one decode step.")
     grid = text.grid(titles, cells, is_text)
     return "\n".join([*text.wrapped([heading]), "", *grid, "", *text.wrapped([*notes, *said]), ""])
 

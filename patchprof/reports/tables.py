@@ -49,6 +49,7 @@ def table(
     escapes = [escape if text else plain for text in is_text]
     escaped = [[fix(text) for fix, text in zip(escapes, row, strict=True)] for row in cells]
     alignment = ["left" if text else "right" for text in is_text] if cells else None
+    titles = list(map(plain, titles))
     return tabulate(escaped, titles, style, colalign=alignment, disable_numparse=True) + "\n"
 
 

@@ -55,7 +55,7 @@ DEVICES = {
     "RTX 4090": _Device(82.6, 82.6, 165.2, 165.2, 330.3, 1008, 24, ()),
 }
 _PRECISION_OF = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
-_HOW_TO_GIVE = "give patchprof.Peaks(flops=..., bandwidth=...) for a device that is not listed"
+_HOW_TO_GIVE = "give its figures, as patchprof.Peaks(flops=...) or with --peak-flops"
 
 
 def _key(name: str) -> str:

@@ -3,11 +3,11 @@
 import inspect
 import json
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch.nn import Module
 
 from ..capture.memory import bytes_of
@@ -21,13 +21,20 @@ _HEADS = (
     *("SpeechSeq2Seq", "Seq2SeqLM", "MaskedLM", "CausalLM"),
     *("ImageClassification", "VideoClassification"),
 )
-_CHOICES = ("num_experts_per_tok", "num_selected_experts", "moe_topk", "moe_k", "top_k_experts")
+_EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
+_CHOICES = (
+    *("num_experts_per_tok", "num_selected_experts", "top_k_experts"),
+    *("moe_topk", "moe_top_k", "moe_k"),
+)
+_IN_EXPERTS = re.compile(r"\.experts\.(?!router|bias$)")
 
 
 def builder(source: str, trust_remote_code: bool) -> Callable[[], Module]:
     transformers = require("transformers")
     config = _config(transformers, source, trust_remote_code)
     config.architectures = config.architectures or []  # some auto classes iterate over it
+    if "flash" in str(config._attn_implementation):  # it costs the same, and needs a GPU
+        config._attn_implementation = None
     for name in config.architectures:
         kind = getattr(transformers, name, None)
         if isinstance(config, getattr(kind, "config_class", None) or ()):
@@ -95,6 +102,8 @@ def usual_inputs(model: Any, seq: int | None) -> list[Input]:
         if seq is not None and not config.is_encoder_decoder:
             raise ValueError("an image model has no sequence length; use --input 1x3xHxW")
         inputs = [_pixels(config)]
+    elif main == "input_values" and hasattr(config, "num_mel_bins"):
+        inputs = [Input((1, config.max_length, config.num_mel_bins), None, main)]
     elif main == "input_values":
         inputs = [Input((1, seq or 16_000), None, main)]
     elif main == "input_features" and hasattr(config, "num_mel_bins"):
@@ -150,23 +159,46 @@ def call_options(model: Any, kwargs: dict[str, Any], train: bool) -> dict[str, A
     return options
 
 
+def _setting(model: Module, keys: tuple[str, ...]) -> int | None:
+    """The first of these that is a whole number in the config, or in a part of it."""
+    config = _text_config(model)
+    parts = [config, getattr(config, "ffn_config", None)]
+    values = (getattr(part, key, None) for key in keys for part in parts)
+    return next((value for value in values if type(value) is int and value > 0), None)
+
+
 def active_params(model: Module) -> int | None:
     """The parameters that one token meets, in a mixture of experts."""
-    config = _text_config(model)
-    chosen = next((n for key in _CHOICES if isinstance(n := getattr(config, key, None), int)), None)
-    idle = 0
-    for name, experts in model.named_modules() if chosen else ():
-        weights = list(experts.parameters()) if name.endswith(".experts") else []
-        if weights and chosen:
-            is_list = isinstance(experts, torch.nn.ModuleList | torch.nn.ModuleDict)
-            number = len(experts) if is_list else getattr(experts, "num_experts", len(weights[0]))
-            idle += sum(weight.numel() for weight in weights) * (number - chosen) // number
+    experts = _setting(model, _EXPERTS)
+    chosen = _setting(model, _CHOICES) or bool(_setting(model, ("expert_capacity",)))
+    if not (experts and chosen):
+        return None
+    routed = sum(
+        weight.numel()
+        for name, weight in model.named_parameters()
+        if _IN_EXPERTS.search(name)
+        or (weight.dim() == 3 and len(weight) == experts and "conv" not in name)
+    )
+    idle = routed * (experts - chosen) // experts
     return sum(weight.numel() for weight in model.parameters()) - idle if idle > 0 else None
+
+
+def turn_off_layer_drop(model: Module) -> bool:
+    """It skips layers at random. Returns whether it was on."""
+    holders = [part for module in model.modules() for part in (module, vars(module).get("config"))]
+    settings = [vars(holder) for holder in holders if hasattr(holder, "__dict__")]
+    rates = [
+        (own, key) for own in settings for key in own if key.endswith("layerdrop") and own[key]
+    ]
+    for own, key in rates:
+        own[key] = 0.0
+    return bool(rates)
 
 
 def next_token_call(kwargs: dict[str, Any], output: Any) -> tuple[dict[str, Any], int]:
     """The arguments of the decode step after a prefill, and the bytes of its cache."""
-    key = next((k for k in ("past_key_values", "cache_params") if output.get(k) is not None), None)
+    names = ("cache", "past_key_values", "cache_params")  # by release and by architecture
+    key = next((name for name in names if output.get(name) is not None), None)
     if key is None:
         raise ValueError("this model returned no cache, so it has no decode step")
     ids = generated_ids(kwargs)

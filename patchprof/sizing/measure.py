@@ -116,7 +116,10 @@ class _Job:
             model = self._build(device)
             if values:
                 values.forget(list(model.parameters()))  # how they start says nothing of training
+            dropped_layers = self.optimizer and huggingface.turn_off_layer_drop(model)
             inputs = self.inputs or self.source.usual_inputs(model, self.seq)
+            if len(inputs) == 1 and getattr(model, "main_input_name", None) == "input_ids":
+                inputs = [inputs[0]._replace(name=inputs[0].name or "input_ids")]
             if self.batch:
                 inputs = [one._replace(shape=(self.batch, *one.shape[1:])) for one in inputs]
             described = ", ".join(
@@ -130,10 +133,13 @@ class _Job:
                 raise
             except (RuntimeError, TypeError, LookupError, AssertionError, AttributeError) as error:
                 raise ValueError(
-                    f"{type(model).__name__} failed on the input {described} (set it with --input):"
+                    f"{type(model).__name__} failed on the input {described} (set it with --input,"
+                    " or give a factory whose module makes the other arguments):"
                     f" {type(error).__name__}: {error}"
                 ) from error
-        notes = [f"the input is {described}", *_caveats(model, inputs)]
+        subject = "this is one decode step after a prefill of" if self.decode else "the input is"
+        notes = [f"{subject} {described}", *_caveats(model, inputs)]
+        notes += ["LayerDrop is off, so that every layer counts"] if dropped_layers else []
         notes += values.notes.values() if values else ()
         active = huggingface.active_params(model)
         extras = result.extras | ({"active_params": active} if active else {})
@@ -183,7 +189,7 @@ class _Job:
     ) -> Profile:
         if not (hasattr(model, "can_generate") and model.can_generate()):
             raise ValueError(f"{type(model).__name__} does not generate, so it has no decode step")
-        with profile(model) as prefill:
+        with profile(model, memory=True) as prefill:
             output = model(**kwargs | {"use_cache": True})
         call, cache_bytes = huggingface.next_token_call(kwargs, output)
         del output
@@ -193,6 +199,7 @@ class _Job:
             "context": kwargs[huggingface.generated_ids(kwargs)].shape[1],
             "prefill_macs": prefill.macs(),
             "prefill_flops": prefill.flops(),
+            "prefill_peak_bytes": prefill.peak_bytes or 0,
             "kv_cache_bytes": cache_bytes,
         }
         short = (
@@ -258,7 +265,10 @@ def _caveats(model: Module, inputs: list[Input]) -> list[str]:
     longest, found = huggingface.longest_sequence(model), []
     if longest and given.get("input_ids", (0,))[-1] > longest:
         found.append(f"the input is longer than the {longest:,} positions in the model's config")
-    if hasattr(getattr(model, "config", None), "vision_config") and "pixel_values" not in given:
+    config = getattr(model, "config", None)
+    if getattr(config, "quantization_config", None):
+        found.append("quantization_config is not applied, so the real weights are smaller")
+    if hasattr(config, "vision_config") and "pixel_values" not in given:
         found.append("the input holds no image, so the vision tower's work is not included")
     return found
 

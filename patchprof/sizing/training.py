@@ -21,7 +21,8 @@ OPTIMIZERS: dict[str, Callable[[Any], Any]] = {
 
 def enable_checkpointing(model: Any, reentrant: bool) -> None:
     if getattr(model, "supports_gradient_checkpointing", False):
-        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        newer = getattr(model, "activation_checkpointing_enable", None)
+        (newer or model.gradient_checkpointing_enable)({"use_reentrant": reentrant})
     elif hasattr(model, "set_grad_checkpointing") and not reentrant:
         model.set_grad_checkpointing()
     else:

@@ -82,3 +82,41 @@ def test_torchrun_writes_a_file_a_rank(cli):
     subprocess.run([*torchrun, "-m", "patchprof", "run", "script.py"], check=True, timeout=120)
     merged = patchprof.merge(["patchprof.rank1.json", "patchprof.rank0.json"])
     assert [rank.macs for rank in merged.ranks] == [10 * ROW, 20 * ROW]
+
+
+def test_two_optimizers_share_a_step(cli):
+    Path("two.py").write_text(
+        "import torch, nets\n"
+        "model = nets.narrow()\n"
+        "optimizers = [torch.optim.SGD(model[n].parameters()) for n in (0, 2)]\n"
+        "for rows in (1, 2, 3):\n"
+        "    model(torch.ones(rows, 8)).sum().backward()\n"
+        "    for optimizer in optimizers:\n"
+        "        optimizer.step()\n"
+    )
+    cli("run --steps 2 -o p.json two.py")
+    p = patchprof.load("p.json")
+    assert (p.macs(), p.flops(phase="optimizer")) == (2 * STEP, 46)
+
+
+def test_a_model_on_another_thread_is_found(cli):
+    Path("threads.py").write_text(
+        "import threading, torch, nets\n"
+        "thread = threading.Thread(target=nets.narrow(), args=[torch.ones(3, 8)])\n"
+        "thread.start()\n"
+        "thread.join()\n"
+    )
+    assert "left out" not in cli("run -o p.json threads.py").out
+    assert patchprof.load("p.json").macs("") == 3 * ROW
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_work_in_a_child_process_is_flagged_and_passes_no_budget(cli):
+    Path("child.py").write_text(
+        "import multiprocessing\n"
+        "child = multiprocessing.get_context('fork').Process(target=print)\n"
+        "child.start()\n"
+        "child.join()\n"
+    )
+    status, out, err = cli("run --max-flops 1T child.py")
+    assert status == 3 and "other processes" in out and "no work was seen" in err

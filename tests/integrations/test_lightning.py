@@ -1,4 +1,5 @@
 import csv
+from pathlib import Path
 
 import pytest
 import torch
@@ -39,8 +40,8 @@ def fit(folder, *callbacks, task=None, batches=None, **options):
     options = dict(max_epochs=1, log_every_n_steps=1, accelerator="cpu", **quiet) | options
     trainer = lightning.Trainer(logger=logger, callbacks=list(callbacks), **options)
     trainer.fit(task, iter_of(batches or [data()] * 12), iter_of([data()]))
-    with open(logger.experiment.metrics_file_path if callbacks else "/dev/null") as file:
-        return task, list(csv.DictReader(file))
+    file = Path(logger.experiment.metrics_file_path)
+    return task, list(csv.DictReader(file.read_text().splitlines() if file.exists() else []))
 
 
 def iter_of(batches):
@@ -76,3 +77,8 @@ def test_an_error_in_a_profiled_step_leaves_torch_clean(tmp_path):
     task.net.register_forward_hook(lambda net, *_: 1 / (not net.training) and None)
     with pytest.raises(ZeroDivisionError):
         fit(tmp_path, callback, task=task)
+
+
+def test_a_step_that_is_never_reached_gets_a_warning(tmp_path):
+    with pytest.warns(RuntimeWarning, match="ended at step 12"):
+        assert fit(tmp_path, PatchprofCallback(50))[1] == []

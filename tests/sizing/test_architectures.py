@@ -46,3 +46,42 @@ def test_a_models_own_code_never_runs_unasked(tmp_path):
     with pytest.raises(ValueError, match="--trust-remote-code"):
         patchprof.size(f"hf:{tmp_path}")
     assert not (tmp_path / "ran").exists()
+
+
+def sized(model_type, folder, changes, **options):
+    config(model_type, **changes).save_pretrained(folder)
+    return patchprof.size(f"hf:{folder}", **options)
+
+
+def test_layer_drop_skips_nothing_and_the_report_says_so(tmp_path):
+    plain, dropping = (sized("opt", tmp_path, {"layerdrop": x}, train=True) for x in (0.0, 0.9))
+    assert dropping.macs() == plain.macs()
+    assert "LayerDrop" in str(dropping) and "LayerDrop" not in str(plain)
+
+
+def test_settings_that_need_a_gpu(tmp_path):
+    settings = config("llama").to_dict() | {"attn_implementation": "flash_attention_2"}
+    settings["quantization_config"] = {"quant_method": "awq", "bits": 4}
+    (tmp_path / "config.json").write_text(json.dumps(settings))
+    assert "quantization_config is not applied" in str(
+        patchprof.size(f"hf:{tmp_path}", inputs="1x8")
+    )
+
+
+def test_a_decode_step_is_labelled_and_its_prefill_may_not_fit(tmp_path):
+    p = sized("llama", tmp_path, {}, decode=True, batch=8)
+    assert "one decode step" in p.table()
+    assert "but that of a prefill" in p.report(device=patchprof.Peaks(1, 1, p.peak_bytes))
+
+
+@pytest.mark.parametrize(
+    "model_type, idle",
+    [
+        ("mixtral", 2 * 2 * 3 * 32 * 48),
+        ("qwen3_moe", 2 * 2 * 3 * 32 * 16),
+        ("gpt_oss", 2 * 2 * (3 * 32 * 48 + 2 * 48 + 32)),
+    ],
+)
+def test_active_parameters(model_type, idle, tmp_path):
+    p = sized(model_type, tmp_path, {})
+    assert p.extras["active_params"] == p.params() - idle
