@@ -8,15 +8,19 @@ from typing import Any
 
 import torch
 
+from ..rules.tensors import tensors_in
 from . import internals
 from .fallback import Fallback
 from .internals import mode_at, mode_count, pop_mode, push_mode
 from .threads import local
 
-# The first three would also compute vectors, which changes the values' last digits. Matrix norms,
-# ranks and condition numbers reach them from C++, where no patch stands.
-# vecdot would arrive as a product and a sum, with no MACs.
-_WHOLE = ("linalg_svdvals", "linalg_eigvalsh", "linalg_eigvals", "linalg_vecdot")
+_WHOLE = (
+    # These would also compute vectors, which changes the values' last digits. Matrix norms, ranks
+    # and condition numbers reach them from C++, where no patch stands.
+    *("linalg_svdvals", "linalg_eigvalsh", "linalg_eigvals"),
+    # These can arrive as a product and a sum, which have no MACs.
+    *("linalg_vecdot", "tensordot"),
+)
 # In backward, prod's last digits would change, and cumprod's time would become quadratic.
 _PRODUCTS = ("prod", "prod.dim_int", "cumprod")
 UNPATCHED = frozenset({"prod", "cumprod"})  # a wrapper would take them past the kernels here
@@ -26,16 +30,18 @@ def _only_the_fallback_is_on() -> bool:
     return mode_count() == 1 and type(mode_at(0)) is Fallback
 
 
-def _is_plain(tensor: torch.Tensor) -> bool:
-    is_ordinary = type(tensor) in (torch.Tensor, torch.nn.Parameter)
+def _is_plain(args: tuple[Any, ...]) -> bool:
+    is_ordinary = all(type(x) in (torch.Tensor, torch.nn.Parameter) for x in tensors_in(args))
     return is_ordinary and _only_the_fallback_is_on() and not internals.transforms_are_on()
 
 
 def _record(mode: Fallback, name: str, *call: Any) -> None:
     thread = local.state
-    if not thread.busy and thread.held is None:
-        with thread.unobserved():
-            for stack in thread.stacks or mode.owner.stacks:
+    for stack in () if thread.busy else thread.stacks or mode.owner.stacks:
+        if stack.watcher:
+            stack.watcher.kernel(*call)
+        if thread.held is None:  # or else a wrapper is pricing the call
+            with thread.unobserved():
                 stack.record(name, *call)
 
 
@@ -63,17 +69,17 @@ class Kernels:
 KERNELS = Kernels()
 
 
-def _whole(name: str, keys: Any, matrix: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+def _whole(name: str, keys: Any, *args: Any, **kwargs: Any) -> Any:
     operator = getattr(torch.ops.aten, name).default
-    if not _is_plain(matrix):
-        return internals.carry_on(operator, keys, matrix, *args, **kwargs)
+    if not _is_plain(args):
+        return internals.carry_on(operator, keys, *args, **kwargs)
     mode = pop_mode(None)
     try:
         with internals.without_torch_function():
-            result = operator(matrix, *args, **kwargs)
+            result = operator(*args, **kwargs)
     finally:
         push_mode(mode)
-    _record(mode, name, (matrix, *args), kwargs, result)
+    _record(mode, name, args, kwargs, result)
     return result
 
 
@@ -91,7 +97,7 @@ def _product(spelling: str, keys: Any, *args: Any, **kwargs: Any) -> Any:
             if grad_inputs[0] is not None:
                 _record(mode, f"{name}_backward", grad_outputs, {}, grad_inputs[0])
 
-    is_plain = _is_plain(args[0])
+    is_plain = _is_plain(args)
     result = internals.carry_on(operator, keys, *args, **kwargs)
     if is_plain and result.grad_fn is not None:
         result.grad_fn.register_prehook(before)

@@ -30,10 +30,18 @@ def rms_norm(out: Any, input: Tensor, normalized_shape: Any, weight: Weight = No
     return input.numel() * (3 + (weight is not None)), 0
 
 
-@prices("native_group_norm instance_norm quantized::instance_norm", KIND, deepspeed=True)
+@prices("native_group_norm quantized::instance_norm", KIND, deepspeed=True)
 def weight_first(out: Any, input: Tensor, weight: Weight) -> Counts:
     """5 an element, 4 without a weight"""
     return _norm(input, weight)
+
+
+@prices("instance_norm", KIND, deepspeed=True)
+def instance_norm(
+    out: Any, input: Tensor, weight: Weight, bias: Any, mean: Any, var: Any, use_input_stats: bool
+) -> Counts:
+    """5 an element, 4 without a weight. With running statistics: 2 and 1"""
+    return _norm(input, weight, use_input_stats)
 
 
 @prices(

@@ -200,4 +200,4 @@ def test_kernels_that_optimised_torchscript_hides_are_flagged():
 def test_an_operator_made_of_parts_with_no_macs_stays_whole(device):
     with torch.device(device):
         x = torch.ones(3, 4, requires_grad=True)
-        assert run(torch.linalg.vecdot, x, x).macs() == 12
+        assert run(torch.linalg.vecdot, x, x).macs() == run(torch.tensordot, x, x).macs() == 12

@@ -54,6 +54,7 @@ CASES = {
     "plain norm": (lambda: F.group_norm(image(), 2), (4 * IMAGE, 0)),
     "batch norm": (lambda: nn.BatchNorm2d(4)(image()), (5 * IMAGE, 0)),
     "frozen norm": (lambda: nn.BatchNorm2d(4).eval()(image()), (2 * IMAGE, 0)),
+    "running": (lambda: nn.InstanceNorm2d(4, track_running_stats=True).eval()(image()), (IMAGE, 0)),
     "loss": (lambda: F.mse_loss(image(), image()), (3 * IMAGE, 0)),
     "distance": (lambda: torch.cdist(ones(3, 4), ones(5, 4), p=1), (3 * 60, 0)),
     "fft": (lambda: torch.fft.fft(ones(3, 16, dtype=torch.cfloat)), (3 * 5 * 16 * 4, 0)),
