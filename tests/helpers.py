@@ -1,4 +1,5 @@
 import contextlib
+import copyreg
 from unittest import mock
 
 import torch
@@ -75,6 +76,8 @@ def leftovers():
         "optimizer hooks": _global_optimizer_pre_hooks or _global_optimizer_post_hooks,
         "dispatch modes": torch._C._len_torch_dispatch_stack(),
         "function modes": torch._C._len_torch_function_stack(),
+        "constructor": "__new__" in vars(torch.Tensor),
+        "pickling": type(len) in copyreg.dispatch_table,
         "module attributes": hasattr(nn.Module, "__flops__"),
         "backward": torch.autograd._engine_run_backward
         is not torch.autograd.graph._engine_run_backward,

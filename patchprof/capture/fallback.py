@@ -1,5 +1,6 @@
 """The dispatch mode that sees whatever goes around the patches."""
 
+import functools
 import sys
 from collections.abc import Callable
 from time import perf_counter
@@ -40,10 +41,20 @@ _routes: dict[int, _Route] = {}  # by id, since operators hash in Python
 
 
 def _route(operator: Any) -> _Route:
-    name = operator_name(internals.qualified_name(operator))
+    spelling, kernel = internals.qualified_name(operator), internals.kernel_of(operator)
+    if spelling.startswith("aten::_foreach_") and spelling.endswith("_"):
+        kernel = functools.partial(_marking_as_changed, kernel)
+    name = operator_name(spelling)
     decompose = internals.decomposer(operator) if builtin_rule(name) is NO_RULE else None
-    route = _routes[id(operator)] = _Route(operator, name, internals.kernel_of(operator), decompose)
+    route = _routes[id(operator)] = _Route(operator, name, kernel, decompose)
     return route
+
+
+def _marking_as_changed(kernel: Any, tensors: list[Any], *args: Any, **kwargs: Any) -> Any:
+    """Under a mode these kernels leave versions alone, which blinds autograd to the change."""
+    result = kernel(tensors, *args, **kwargs)
+    torch.autograd.graph.increment_version(tensors)
+    return result
 
 
 class Fallback(internals.OwnMode):

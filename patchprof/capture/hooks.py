@@ -1,4 +1,4 @@
-"""The hooks that tell a recorder which module or optimizer is running.
+"""The hooks that tell a recorder which module is running.
 
 They are torch's global hooks. A hook on a module itself would be refused by TorchScript, travel
 into copies and pickles, and turn the transformer's fast path off.
@@ -14,12 +14,8 @@ from typing import TYPE_CHECKING, Any
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 from torch.nn.modules import module as torch_module
-from torch.optim.optimizer import (
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
-)
 
-from ..results.records import BACKWARD, FORWARD, OPTIMIZER, RECOMPUTE
+from ..results.records import BACKWARD, FORWARD, RECOMPUTE
 from . import callers, fallback, internals
 from .backward import LONG_PAGE, graph_nodes
 from .clock import DETOUR_UNITS, INSIDE_UNITS, NOTING_UNITS, OUTSIDE_UNITS, overhead
@@ -39,14 +35,11 @@ class Hooks:
 
     def register(self) -> None:
         before, after = _module_hooks(self._recorder)
-        before_step, after_step = _optimizer_hooks(self._recorder)
         keep, graft = self._handles.append, self._recorder.forest.graft
         # A post hook without its pre hook is ignored, so it is the first in and the last out.
         keep(torch_module.register_module_forward_hook(after, always_call=True))
         keep(torch_module.register_module_forward_pre_hook(before))
         keep(torch_module.register_module_module_registration_hook(graft))
-        keep(register_optimizer_step_post_hook(after_step))
-        keep(register_optimizer_step_pre_hook(before_step))
 
     def remove(self) -> None:
         while self._handles:
@@ -158,43 +151,6 @@ def _hand_notes_to_graph(stack: Stack, result: Any) -> None:
     else:  # the model's own result may be dropped, while a part of its graph lives on
         ledger.anchor(result)
     overhead.seconds += NOTING_UNITS * overhead.unit
-
-
-def _optimizer_hooks(recorder: "Recorder") -> tuple[Callable[..., Any], Callable[..., None]]:
-    def before(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        stack = recorder.local.stack
-        if is_dynamo_compiling() or not stack:
-            return None
-        stack.heal()
-        caller = stack.slot
-        node = caller.node if caller and caller.phase != BACKWARD else recorder.forest.outside
-        stack.push(optimizer, _getframe(1), node.slot(OPTIMIZER))
-        if callable(closure := kwargs.get("closure")):
-            return args, kwargs | {"closure": _outside_the_step(stack, closure, caller)}
-        if len(args) > 1 and callable(args[1]):
-            return (args[0], _outside_the_step(stack, args[1], caller), *args[2:]), kwargs
-        return None
-
-    def after(optimizer: Any, args: Any, kwargs: Any) -> None:
-        if not is_dynamo_compiling() and (stack := recorder.local.stack):
-            if stack.watcher:
-                stack.watcher.optimizer(optimizer)
-            stack.pop_through(optimizer)
-
-    return before, after
-
-
-def _outside_the_step(stack: Stack, closure: Callable[..., Any], slot: Any) -> Callable[..., Any]:
-    """A closure's forward and backward run inside ``step``, and are not the optimizer's work."""
-
-    def run(*args: Any, **kwargs: Any) -> Any:
-        stack.push(run, None, slot)
-        try:
-            return closure(*args, **kwargs)
-        finally:
-            stack.pop_through(run)
-
-    return run
 
 
 def has_others_global_hooks() -> bool:

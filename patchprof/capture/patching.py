@@ -1,7 +1,10 @@
 """Which of torch's builtins are patched, and where."""
 
+import copyreg
 import functools
+import pkgutil
 from collections.abc import Callable
+from contextlib import ExitStack
 from types import BuiltinFunctionType, MethodDescriptorType
 from typing import Any
 
@@ -9,15 +12,20 @@ import torch
 
 from ..rules.lookup import operator_name
 from ..rules.registry import RULES
-from . import internals, sensitive
-from .swap import Site, Swap
+from . import internals
+from .swap import Shared, Site, Swap
 from .wrappers import wrap
+
+_LEFT_ALONE = (
+    *("prod", "cumprod"),  # a wrapper would take them past their kernels in `sensitive`
+    "gelu",  # the transformer's fast path depends on its identity
+)
 
 
 def _is_worth_patching(name: str) -> bool:
     """The rest are rare, or make tensors from nothing, and the fallback prices them as well."""
     is_common = name in RULES and RULES[name].kind not in ("creation", "bookkeeping")
-    return is_common and name[0] != "_" and name not in sensitive.UNPATCHED
+    return is_common and name[0] != "_" and name not in _LEFT_ALONE
 
 
 def _sites(owner: Any, members: dict[str, Any], wanted: Callable[[str], bool]) -> list[Site]:
@@ -50,6 +58,19 @@ def swap_for(name: str) -> Swap:
     return Swap(functools.cache(lambda: function_sites(name.__eq__) + method_sites(name.__eq__)))
 
 
+def _reduce(builtin: Any) -> Any:
+    """pickle would look for a builtin in its home, and refuse the wrapper that it finds there."""
+    if builtin.__self__ is internals.NN_FUNCTIONS:
+        return pkgutil.resolve_name, (f"{builtin.__module__}:{builtin.__name__}",)
+    return builtin.__reduce__()
+
+
+def _keep_builtins_picklable(undo: ExitStack) -> None:
+    if copyreg.dispatch_table.setdefault(BuiltinFunctionType, _reduce) is _reduce:
+        undo.callback(copyreg.dispatch_table.pop, BuiltinFunctionType, None)
+
+
+PICKLING = Shared(_keep_builtins_picklable)
 FUNCTIONS = Swap(functools.cache(function_sites))
 METHODS = Swap(functools.cache(method_sites))
 

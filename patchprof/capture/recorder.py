@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Module
+from torch.nn.parameter import is_lazy
 
 from ..results.records import BACKWARD
 from ..rules.custom import Method, custom_rules
@@ -18,7 +19,17 @@ from ..rules.free import BOOKKEEPING
 from ..rules.lookup import NO_RULE, builtin_rule
 from ..rules.registry import Rule
 from ..rules.tensors import has_values, tensors_in
-from . import callers, compiling, fallback, hooks, internals, opaque, patching, sensitive
+from . import (
+    callers,
+    compiling,
+    fallback,
+    hooks,
+    internals,
+    opaque,
+    optimizers,
+    patching,
+    sensitive,
+)
 from .backward import holds_notes
 from .calibration import calibrate
 from .clock import clock_for, overhead
@@ -72,6 +83,7 @@ class Recorder:
         self.attached: set[Stack] = set()
         self.local = _Stacks()
         self.home: Any = None  # the stack of the thread that started it
+        self._lazy: list[Module] = []
         self._holders: dict[int, Node] = {}
         self.hooks = hooks.Hooks(self)
         self._undo = ExitStack()
@@ -90,13 +102,9 @@ class Recorder:
         self.is_live = True
         Process.recorders += (self,)
         # Compiling comes first: it imports Dynamo, whose tables must hold the originals.
-        swaps: list[Any] = [
-            compiling.EAGER,
-            compiling.EXCEPTIONS,
-            patching.FUNCTIONS,
-            patching.METHODS,
-        ]
-        swaps += [hooks.SHARED, sensitive.KERNELS]
+        swaps: list[Any] = [compiling.EAGER, compiling.EXCEPTIONS]
+        swaps += [patching.FUNCTIONS, patching.METHODS, hooks.SHARED, optimizers.HOOKS]
+        swaps += [sensitive.KERNELS, sensitive.CONSTRUCTOR, patching.PICKLING]
         for target in self._targets:
             swaps.append(
                 opaque.swap_for(target) if isinstance(target, Method) else patching.swap_for(target)
@@ -154,9 +162,10 @@ class Recorder:
         model = callers.outermost_holder(module)
         if self.forest.find(model) is None and (root := self.forest.adopt(model)):
             self._see_weights([model])
+            if any(map(is_lazy, model.parameters())):  # it has no sizes to read yet
+                self._lazy.append(model)
             with local.state.unobserved():  # it may be gone by the time the profile is read
-                for node in root.descendants():
-                    self.weights.read(node)
+                self.weights.read(root.descendants())
         return self.forest.find(module)
 
     def open_cell(self, slot: Slot, name: str, inputs: Any, result: Any) -> Cell:

@@ -1,9 +1,11 @@
-"""The few operators that torch computes another way under any dispatch mode.
+"""The few things that torch does another way under any dispatch mode.
 
 They run with the fallback off, and are priced as a whole.
 """
 
 import functools
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -12,6 +14,7 @@ from ..rules.tensors import tensors_in
 from . import internals
 from .fallback import Fallback
 from .internals import mode_at, mode_count, pop_mode, push_mode
+from .swap import Shared, Site, Swap
 from .threads import local
 
 _WHOLE = (
@@ -23,7 +26,6 @@ _WHOLE = (
 )
 # In backward, prod's last digits would change, and cumprod's time would become quadratic.
 _PRODUCTS = ("prod", "prod.dim_int", "cumprod")
-UNPATCHED = frozenset({"prod", "cumprod"})  # a wrapper would take them past the kernels here
 
 
 def _only_the_fallback_is_on() -> bool:
@@ -45,40 +47,42 @@ def _record(mode: Fallback, name: str, *call: Any) -> None:
                 stack.record(name, *call)
 
 
-class Kernels:
-    """Kernels that the dispatcher calls just ahead of any mode, while a profile is live."""
-
-    def __init__(self) -> None:
-        self._users = 0
-        self._remove: Any = None
-
-    def enable(self) -> None:
-        self._users += 1
-        if self._users == 1:
-            kernels = {name: functools.partial(_whole, name) for name in _WHOLE}
-            kernels |= {name: functools.partial(_product, name) for name in _PRODUCTS}
-            self._remove = internals.register_ahead_of_modes(kernels)
-
-    def disable(self) -> None:
-        self._users -= 1
-        if not self._users and self._remove:
-            self._remove()
-            self._remove = None
+def _register_kernels(undo: ExitStack) -> None:
+    """The dispatcher calls these just ahead of any mode."""
+    kernels = {name: functools.partial(_whole, name) for name in _WHOLE}
+    kernels |= {name: functools.partial(_product, name) for name in _PRODUCTS}
+    undo.callback(internals.register_ahead_of_modes(kernels))
 
 
-KERNELS = Kernels()
+def _constructor() -> list[Site]:
+    """A subclass cannot adopt a new tensor that a mode has already seen as a plain one."""
+    original = torch.Tensor.__new__
+
+    def new(*args: Any, **kwargs: Any) -> Any:
+        with _fallback_off() if _only_the_fallback_is_on() else nullcontext():
+            return original(*args, **kwargs)
+
+    return [Site(torch.Tensor, "__new__", original, staticmethod(new))]
+
+
+KERNELS, CONSTRUCTOR = Shared(_register_kernels), Swap(_constructor)
+
+
+@contextmanager
+def _fallback_off() -> Iterator[Fallback]:
+    mode = pop_mode(None)
+    try:
+        yield mode
+    finally:
+        push_mode(mode)
 
 
 def _whole(name: str, keys: Any, *args: Any, **kwargs: Any) -> Any:
     operator = getattr(torch.ops.aten, name).default
     if not _is_plain(args):
         return internals.carry_on(operator, keys, *args, **kwargs)
-    mode = pop_mode(None)
-    try:
-        with internals.without_torch_function():
-            result = operator(*args, **kwargs)
-    finally:
-        push_mode(mode)
+    with _fallback_off() as mode, internals.without_torch_function():
+        result = operator(*args, **kwargs)
     _record(mode, name, args, kwargs, result)
     return result
 

@@ -24,6 +24,7 @@ def snapshot(recorder: Recorder) -> tuple[Profile, dict[Node, str]]:
     operators: dict[str, Operator] = {}
     timed = not recorder.is_weightless
     with local.state.unobserved():
+        recorder.weights.read(nodes)
         rows = tuple(
             Row(
                 names[node],
@@ -33,7 +34,7 @@ def snapshot(recorder: Recorder) -> tuple[Profile, dict[Node, str]]:
                 node.calls,
                 seconds[node] if timed else {},
                 _work(node, operators, recorder.reasons),
-                recorder.weights.read(node),
+                node.weights,
                 node.output_shapes,
                 node.activation_bytes,
                 node.saved_bytes,

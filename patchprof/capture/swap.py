@@ -1,7 +1,7 @@
 """Swapping names for stand-ins, and putting the very same objects back."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 from .threads import Process
@@ -64,3 +64,20 @@ class Swap:
             else:
                 setattr(owner, attribute, own)
         self._swapped.clear()
+
+
+class Shared:
+    """Something that is set up for its first user, and undone after its last."""
+
+    def __init__(self, set_up: Callable[[ExitStack], None]) -> None:
+        self._set_up, self._undo, self._users = set_up, ExitStack(), 0
+
+    def enable(self) -> None:
+        self._users += 1
+        if self._users == 1:
+            self._set_up(self._undo)
+
+    def disable(self) -> None:
+        self._users = max(self._users - 1, 0)
+        if not self._users:
+            self._undo.close()

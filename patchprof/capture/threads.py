@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 from . import internals
@@ -46,7 +46,8 @@ class ThreadState:
         was_busy = self.busy
         try:
             self.busy, self.direct = True, ()
-            with internals.without_torch_function(), internals.mode_blinder():
+            tracer = internals.without_tracer() if internals.jit_is_tracing() else nullcontext()
+            with internals.without_torch_function(), internals.mode_blinder(), tracer:
                 yield
         finally:
             self.busy = was_busy

@@ -1,10 +1,11 @@
 """A module's parameters and buffers as plain records."""
 
 import itertools
-import weakref
-from typing import Any
+from collections import defaultdict
+from collections.abc import Iterable
 
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from ..results.records import BUFFER, FROZEN, TRAINABLE, Weight
 from . import internals
@@ -18,25 +19,25 @@ _EXPERT_GROUP = "ep_size_"  # how DeepSpeed names the parameter groups of expert
 class WeightReader:
     def __init__(self, memory: MemoryTracker | None) -> None:
         self._memory = memory
-        self._keys: dict[int, tuple[Any, int]] = {}  # by id, which is reused once a tensor is gone
         self._next_key = itertools.count()
 
-    def read(self, node: Node) -> tuple[Weight, ...]:
-        """The weights that a node's module holds itself, or last held if it is gone."""
-        module = node.module()
-        if module is not None:
-            found = [
-                self._describe(name, tensor, TRAINABLE if tensor.requires_grad else FROZEN)
-                for name, tensor in internals.parameters(module).items()
-                if tensor is not None
-            ]
-            for name, tensor in internals.buffers(module).items():
-                if tensor is not None:
-                    found.append(self._describe(name, tensor, BUFFER))
-            node.weights = tuple(found)
-        return node.weights
+    def read(self, nodes: Iterable[Node]) -> None:
+        """Note the weights that each module holds itself. One that is gone keeps its last ones."""
+        # Ties are found within one reading: even a weak reference stops torch swapping a tensor.
+        keys: defaultdict[int, int] = defaultdict(self._next_key.__next__)
+        for node in nodes:
+            if (module := node.module()) is not None:
+                held = (
+                    *((n, t, None) for n, t in internals.parameters(module).items()),
+                    *((n, t, BUFFER) for n, t in internals.buffers(module).items()),
+                )
+                node.weights = tuple(
+                    self._describe(name, tensor, keys[id(tensor)], role)
+                    for name, tensor, role in held
+                    if tensor is not None and not is_lazy(tensor)
+                )
 
-    def _describe(self, name: str, tensor: Tensor, role: str) -> Weight:
+    def _describe(self, name: str, tensor: Tensor, key: int, role: str | None) -> Weight:
         shape, whole = tuple(tensor.shape), tensor.numel()
         local, size, expert_ranks = whole, whole * tensor.element_size(), 0
         if tensor.__dict__:  # a subclass's parts, or DeepSpeed's marks
@@ -46,8 +47,8 @@ class WeightReader:
         memory = self._memory
         return Weight(
             name,
-            self._key(tensor),
-            role,
+            key,
+            role or (TRAINABLE if tensor.requires_grad else FROZEN),
             shape,
             dtype_name(tensor),
             whole,
@@ -57,12 +58,6 @@ class WeightReader:
             memory.gradient_bytes(tensor) if memory else 0,
             memory.state_bytes(tensor) if memory else 0,
         )
-
-    def _key(self, tensor: Tensor) -> int:
-        known = self._keys.get(id(tensor))
-        if known is None or known[0]() is not tensor:
-            known = self._keys[id(tensor)] = weakref.ref(tensor), next(self._next_key)
-        return known[1]
 
 
 def _expert_ranks(parameter: Tensor) -> int:

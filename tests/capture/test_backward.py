@@ -157,3 +157,14 @@ def test_many_forwards_whose_results_hide_their_tensors_keep_their_owners():
         sides = [(model(batch()), model.kept.sum())[1] for _ in range(20)]
         sum(entropies + sides).backward()
     assert macs(p, "backward", "", "side") == [40, 20]
+
+
+@pytest.mark.parametrize("memory", [False, True])
+def test_autograd_still_notices_weights_that_a_foreach_optimizer_changed(memory):
+    model = square()
+    with patchprof.profile(model, memory=memory):
+        loss = model(batch(requires_grad=True)).sum()
+        loss.backward(retain_graph=True)
+        torch.optim.SGD(model.parameters(), foreach=True).step()
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()

@@ -10,6 +10,7 @@ import pytest
 import torch
 from helpers import SQUARE, Custom, batch, leftovers, run, square
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import patchprof
 from patchprof import FlopsProfiler
@@ -192,3 +193,15 @@ def test_a_deep_model_needs_no_recursion_of_ours():
     for _ in range(150):
         model = nn.Sequential(model)
     assert run(model, batch()).macs(".".join("0" * 150)) == SQUARE
+
+
+def test_a_second_profile_can_start_and_stop_while_a_thread_is_in_the_optimizers_hooks():
+    model, inner = square(), FlopsProfiler(square())
+    optimizer, actions = (
+        torch.optim.SGD(model.parameters()),
+        [inner.end_profile, inner.start_profile],
+    )
+    with register_optimizer_step_post_hook(lambda *_: actions.pop()()), patchprof.profile(model):
+        optimizer.step()
+        optimizer.step()
+    assert not actions

@@ -1,4 +1,5 @@
 import copy
+import operator
 import pickle
 import subprocess
 import sys
@@ -144,3 +145,25 @@ def test_errors_and_warnings_are_torchs_own():
 def test_a_missing_private_name_is_reported_with_the_torch_release():
     with pytest.raises(ImportError, match=r"_C\._gone, which torch 2\..* supports torch 2\.13"):
         internals.require("torch:_C._gone")
+
+
+def test_a_builtin_that_was_fetched_earlier_can_be_pickled():
+    held = [len, F.linear, F.gelu, F.avg_pool2d, torch.relu, torch.linalg.det, torch.Tensor.add]
+    with patchprof.profile():
+        data = pickle.dumps(held)
+    assert all(map(operator.is_, pickle.loads(data), held))
+
+
+def test_a_layer_that_is_given_an_earlier_gelu_keeps_its_fast_path():
+    gelu = F.gelu
+    with patchprof.profile():
+        assert torch.nn.TransformerEncoderLayer(8, 2, activation=gelu).activation_relu_or_gelu == 2
+
+
+def test_a_subclass_can_be_constructed():
+    class Plain(torch.Tensor):
+        pass
+
+    with patchprof.profile():
+        made = [Plain([1.0, 2.0]), Plain(torch.ones(2)), Plain(2)]
+    assert {type(x) for x in (*made, Plain([3.0]))} == {Plain}

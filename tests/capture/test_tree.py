@@ -1,3 +1,4 @@
+import pytest
 import torch
 from helpers import SQUARE, Custom, batch, run, square
 from torch import nn
@@ -92,3 +93,25 @@ def test_a_forward_hook_on_the_model_is_the_models_work():
     model = square()
     model.register_forward_hook(lambda module, args, y: y @ module.weight)
     assert run(model, batch()).macs("") == 2 * SQUARE
+
+
+@pytest.mark.parametrize("memory", [False, True])
+def test_lazy_modules_that_are_found_or_never_called(memory):
+    with patchprof.profile(nn.LazyLinear(4), memory=memory) as p:
+        nn.LazyLinear(2)(batch())
+    assert (p.params(""), p.params(), p.macs(), p.notes) == (0, 18, 48, ())
+
+
+def test_a_found_models_weights_can_still_be_swapped():
+    model = square()
+    with patchprof.profile(memory=True):
+        model(batch())
+        torch.utils.swap_tensors(model.bias, nn.Parameter(torch.ones(8)))
+    assert model.bias.sum() == 8
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_model_that_is_first_seen_while_it_is_traced():
+    with patchprof.profile() as p:
+        torch.jit.trace(nn.Sequential(square(), nn.ReLU()), batch())
+    assert p.macs() >= SQUARE
