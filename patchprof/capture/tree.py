@@ -91,7 +91,7 @@ class Node:
             for node in reversed(missing):
                 above = node.parent.slots[phase] if node.parent else None
                 node.slots.setdefault(phase, Slot(node, phase, above))
-            overhead.seconds += perf_counter() - started + overhead.unit
+            overhead.seconds += perf_counter() - started + 2 * overhead.unit
         return self.slots[phase]
 
     def place_under(self, caller: "Node | None") -> "Node":
@@ -183,15 +183,14 @@ class Forest:
                 module = inner
             if node.module() is not module:
                 self._bind(node, module)
-            if children := internals.children(module):
-                below = [
-                    (node.child(label, MODULE), child)
-                    for label, child in children.items()
-                    if child is not None
-                    and not self._is_above(child, node)
-                    and not (is_found and self._is_named(child))  # the named model keeps its own
-                ]
-                pending += reversed(below)
+            below = []
+            for label, child in internals.children(module).items():
+                place = node.children.get((label, MODULE))
+                if child is None or (is_found and self._is_named(child)):
+                    continue  # a named model keeps its own modules
+                if (place and place.module() is child) or not self._is_above(child, node):
+                    below.append((place or node.child(label, MODULE), child))
+            pending += reversed(below)
 
     def _is_named(self, module: Module | None) -> bool:
         node = self.find(module)

@@ -27,15 +27,14 @@ class WeightReader:
         keys: defaultdict[int, int] = defaultdict(self._next_key.__next__)
         for node in nodes:
             if (module := node.module()) is not None:
-                held = (
-                    *((n, t, None) for n, t in internals.parameters(module).items()),
-                    *((n, t, BUFFER) for n, t in internals.buffers(module).items()),
-                )
-                node.weights = tuple(
+                held = (None, internals.parameters(module)), (BUFFER, internals.buffers(module))
+                found = [
                     self._describe(name, tensor, keys[id(tensor)], role)
-                    for name, tensor, role in held
+                    for role, tensors in held
+                    for name, tensor in tensors.items()
                     if tensor is not None and not is_lazy(tensor)
-                )
+                ]
+                node.weights = tuple(found)
 
     def _describe(self, name: str, tensor: Tensor, key: int, role: str | None) -> Weight:
         shape, whole = tuple(tensor.shape), tensor.numel()
