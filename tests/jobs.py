@@ -69,6 +69,19 @@ def parallel_styles(rank, size, folder):
     return results
 
 
+class Experts(nn.Module):
+    """Four of them, shared out among the ranks."""
+
+    def __init__(self):
+        from deepspeed.moe.layer import MoE
+
+        super().__init__()
+        self.layer = MoE(WIDTH, mlp(), 4, torch.distributed.get_world_size(), min_capacity=1)
+
+    def forward(self, x):
+        return self.layer(x)[0]
+
+
 def deepspeed_engines(rank, size, folder):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
     import deepspeed
@@ -77,8 +90,8 @@ def deepspeed_engines(rank, size, folder):
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 
-    def run(stage, report):
-        model = mlp()
+    def run(stage, report, build=mlp):
+        model = build()
         config = {
             "train_micro_batch_size_per_gpu": ROWS,
             "zero_optimization": {"stage": stage, "stage3_param_persistence_threshold": 0},
@@ -98,7 +111,9 @@ def deepspeed_engines(rank, size, folder):
     install()
     uninstall()  # first, since ZeRO-3 leaves a patch behind that doubles their count
     results = {"theirs": type(run(0, folder / "theirs.txt")[1]).__module__}
+    run(0, folder / "theirs-experts.txt", Experts)
     install()
+    run(0, folder / "experts.txt", Experts)
     for stage in (0, 3):
         plain, (losses, profiler) = run(stage, None)[0], run(stage, folder / f"zero{stage}.txt")
         p = profiler.profile if rank == 0 else None

@@ -1,9 +1,10 @@
 import sys
 
 import pytest
-from jobs import HIDDEN, LAYER, PARAMS, ROWS, deepspeed_engines
+from jobs import HIDDEN, LAYER, PARAMS, ROWS, WIDTH, deepspeed_engines
 from ranks import on_ranks
 
+from patchprof import params_to_string
 from patchprof.integrations.deepspeed import install
 
 deepspeed = pytest.importorskip("deepspeed")
@@ -55,3 +56,11 @@ def test_a_missing_library_and_an_untried_version(monkeypatch):
     monkeypatch.setitem(sys.modules, "deepspeed", None)
     with pytest.raises(ImportError, match="pip install deepspeed"):
         install()
+
+
+def test_expert_parameters_go_by_their_groups_size(world):
+    ranks, folder = world
+    ours, theirs = fields_of(folder / "experts.txt"), fields_of(folder / "theirs-experts.txt")
+    assert list(ours) == list(theirs)
+    assert ours["   expert params of model"] == params_to_string(4 * PARAMS)
+    assert ours["params per GPU"] == params_to_string(4 * PARAMS // len(ranks) + 4 * WIDTH)
