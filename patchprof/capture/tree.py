@@ -143,8 +143,8 @@ class Forest:
 
     def adopt(self, model: Module) -> Node | None:
         """Give a tree to a model that nobody named, unless it only wraps parts of one that is."""
-        parts = list(internals.children(model).values())
-        is_wrapper = parts and all(map(self._is_named, parts)) and not internals.parameters(model)
+        own = [part for part in model.modules() if not self._is_named(part)]
+        is_wrapper = all(internals.children(p) and not internals.parameters(p) for p in own)
         if type(model) in self.ignored or is_wrapper:
             return None
         kind = type(model if _inside(model) is None else _inside(model)).__name__

@@ -81,7 +81,7 @@ def test_torchs_wrappers_leave_the_models_own_names():
 def test_the_models_layers_count_for_it_whatever_holds_them():
     model = nn.Sequential(square(), square(), square())
     with patchprof.profile(model) as p:
-        model[:2](batch())
+        nn.Sequential(model[:2])(batch())
         nn.Sequential(model[2], square())(batch())
     assert [p.macs(name) for name in ("0", "1", "2", "", "Sequential")] == [
         n * SQUARE for n in (1, 1, 1, 3, 1)
