@@ -52,17 +52,21 @@ class Stack:
     def push(self, token: Any, frame: FrameType | None, slot: Slot | None) -> None:
         if self.is_guest and not self.entries:
             fallback.attach(self)
-        self.entries.append((self.token, self.frame, self.slot))
-        self.token, self.frame = token, frame
         if self.watcher:
             self.watcher.entry(self)
-        self.move(slot, self.clock.now())
+        # Ctrl-C comes only at calls and jumps, so here and in `pop` the top changes as one.
+        old = self.slot
+        self.entries += ((self.token, self.frame, old),)
+        self.token, self.frame, self.slot = token, frame, slot
+        self._moved_from(old, self.clock.now())
 
     def pop(self, now: Any = None) -> None:
         if self.watcher:
             self.watcher.exit(self)
-        self.token, self.frame, slot = self.entries.pop()
-        self.move(slot, self.clock.now() if now is None else now)
+        old = self.slot
+        self.token, self.frame, self.slot = self.entries[-1]
+        del self.entries[-1]
+        self._moved_from(old, self.clock.now() if now is None else now)
         if self.is_guest and not self.entries:
             fallback.detach(self)
 
@@ -77,17 +81,16 @@ class Stack:
         while has_finished(self.frame):
             self.pop(self.clock.last)  # the last moment at which it is known to have been running
 
-    def move(self, slot: Slot | None, now: Any) -> None:
-        """From now on, time and new graph nodes belong to `slot`."""
-        old, self.slot = self.slot, slot
-        number = next_sequence_number()
+    def _moved_from(self, old: Slot | None, now: Any) -> None:
+        """From now on, time and new graph nodes belong to the slot on top."""
+        slot, number = self.slot, next_sequence_number()
         if number != self.ledger.number:
             self.note(old.node if old else self.outside, number)
         while slot:
-            slot.active += 1
-            if slot.active > 1:
+            if slot.active > 0:
+                slot.active += 1
                 break
-            slot.since, slot = now, slot.parent
+            slot.since, slot.active, slot = now, 1, slot.parent
         while old:
             old.active -= 1
             if old.active:
@@ -167,7 +170,8 @@ class Stack:
             self.note(found.node, number)
         overhead.seconds = charged + perf_counter() - started + LOCATING_UNITS * overhead.unit
         if self.token is BACKWARD and found.phase is BACKWARD and found is not slot:
-            self.move(found, self.clock.now())
+            self.slot = found
+            self._moved_from(slot, self.clock.now())
         return found
 
     def _locate_under_python(self, graph_node: Any) -> Slot:

@@ -50,6 +50,8 @@ class Watcher:
         stack.started.append((perf_counter(), stack.flops))
 
     def exit(self, stack: "Stack") -> None:
+        if not stack.started:  # Ctrl-C came between this and the pop
+            return
         start, flops = stack.started.pop()
         slot = stack.outside.slot(BACKWARD) if stack.token is BACKWARD else stack.slot
         if slot and self.spans.has_room():

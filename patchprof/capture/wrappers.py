@@ -74,7 +74,7 @@ def wrap(original: Any, name: str) -> Any:
             or forward_ad[DUAL_LEVEL] >= 0
         ):
             return _call_with_care(wrapper, name, args, kwargs)
-        read, mode = 0, None
+        read = 0
         try:
             for arg in args:
                 kind = type(arg)
@@ -91,6 +91,10 @@ def wrap(original: Any, name: str) -> Any:
             read = -1
         try:
             mode = pop_mode(None)
+        except BaseException:  # Ctrl-C came between the pop and the assignment
+            install()
+            raise
+        try:
             if read >= 0 and type(mode) is Fallback and (stacks := mode.owner.direct):
                 result = original(*args, **kwargs) if kwargs else original(*args)
                 if result is not NotImplemented:
@@ -99,10 +103,7 @@ def wrap(original: Any, name: str) -> Any:
                 overhead.seconds += units * overhead.unit
                 return result
         finally:
-            if mode is None:  # Ctrl-C came between the pop and the assignment
-                install()
-            else:
-                push_mode(mode)
+            push_mode(mode)
         return _call_with_care(wrapper, name, args, kwargs)
 
     rule, all_scalars = builtin_rule(name), _SCALARS.issuperset

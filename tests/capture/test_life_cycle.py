@@ -64,8 +64,8 @@ def test_a_real_interrupt_at_any_moment_leaves_the_profile_exact():
             before = profiler.get_total_macs()
             model(x)
             x @ x.T
-            assert profiler.get_total_macs() - before == 20 * SQUARE
             profiler.end_profile()
+            assert profiler.get_total_macs() - before == 20 * SQUARE
     finally:
         signal.signal(signal.SIGALRM, previous)
 
