@@ -113,7 +113,8 @@ class _Scope:
             if caller.phase != BACKWARD:
                 node = stack.recorder.forest.scope(self._name, caller.node)
                 node.calls += 1
-                stack.push(self, None, node.slot(caller.phase))
+                # If Ctrl-C skips the exit, the scope ends with whatever it is inside.
+                stack.push(self, stack.frame, node.slot(caller.phase))
 
     def __exit__(self, *error: object) -> None:
         for stack in () if is_dynamo_compiling() else local.state.stacks:

@@ -55,8 +55,8 @@ class Ledger:
         if page.owners and page.owners[-1] is owner:
             page.ends[-1] = number
         else:
+            page.owners += (owner,)  # not a call, so Ctrl-C cannot come between the two
             page.ends.append(number)
-            page.owners.append(owner)
 
     def anchor(self, result: Any) -> None:
         """Have the graph that made `result` keep the notes so far."""

@@ -1,8 +1,7 @@
 """Time, with the profiler's own taken out."""
 
 from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
@@ -44,12 +43,11 @@ class Overhead:
         self.scale *= factor
         self.unit *= factor
 
-    @contextmanager
-    def measuring(self) -> Iterator[None]:
-        """Charge a whole block, in place of whatever is charged within it."""
+    def measure(self, function: Callable[..., Any], *args: Any) -> None:
+        """Charge a whole call, in place of whatever is charged within it."""
         before, started = self.seconds, perf_counter()
         try:
-            yield
+            function(*args)
         finally:
             self.seconds = before + perf_counter() - started
 

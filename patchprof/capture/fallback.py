@@ -99,8 +99,8 @@ class Fallback(internals.OwnMode):
         """torch takes a mode off the stack while it handles a call. This puts it back."""
 
         def watched(*args: Any, **kwargs: Any) -> Any:
-            _rearrange(add=self)
             try:
+                _rearrange(add=self)
                 return function(*args, **kwargs)
             finally:
                 _rearrange(add=None)
@@ -147,8 +147,9 @@ def count_as_run(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any], r
     thread = local.state
     if thread.stacks and not thread.busy:
         name = (_routes.get(id(operator)) or _route(operator)).name
-        with thread.unobserved():
-            _run_and_report(thread, thread.stacks, name, lambda *_, **__: result, args, kwargs)
+        thread.unobserved(
+            _run_and_report, thread, thread.stacks, name, lambda *_, **__: result, args, kwargs
+        )
 
 
 def _is_special(name: str, args: tuple[Any, ...], stacks: tuple["Stack", ...]) -> bool:
@@ -208,7 +209,7 @@ def attach(stack: "Stack") -> None:
     thread = stack.thread
     with Process.lock:
         if stack.recorder.is_live and stack not in thread.stacks:
-            thread.update((*thread.stacks, stack), careful=bool(stack.recorder.memory))
+            thread.update((*thread.stacks, stack))
             stack.recorder.attached.add(stack)
     install()
 
@@ -218,7 +219,7 @@ def detach(stack: "Stack") -> None:
     with Process.lock:
         if stack in thread.stacks:
             others = tuple(other for other in thread.stacks if other is not stack)
-            thread.update(others, careful=-bool(stack.recorder.memory))
+            thread.update(others)
             stack.recorder.attached.discard(stack)
     retire()
 
@@ -230,12 +231,15 @@ def watch_backward(run: Callable[..., Any], outputs: Any, *args: Any, **kwargs: 
     stacks = [stack for recorder in recorders if (stack := recorder.stack_for_backward(outputs))]
     if not stacks:
         return run(outputs, *args, **kwargs)
-    depths = [stack.recorder.begin_backward(stack, outputs) for stack in stacks]
+    caller, was_in_backward = sys._getframe(1), thread.in_backward
+    depths = [stack.recorder.begin_backward(stack, outputs, caller) for stack in stacks]
     try:
-        thread.update(careful=1)
+        thread.in_backward = True
+        thread.update()
         return run(outputs, *args, **kwargs)
     finally:
-        thread.update(careful=-1)
+        thread.in_backward = was_in_backward
+        thread.update()
         for stack, depth in zip(stacks, depths, strict=True):
             while len(stack.entries) > depth:
                 stack.pop()

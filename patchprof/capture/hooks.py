@@ -65,7 +65,7 @@ def _module_hooks(recorder: "Recorder") -> tuple[Callable[..., None], Callable[.
                 stack.push(module, _getframe(1), slot)
                 overhead.seconds += DETOUR_UNITS * overhead.unit
                 return
-            stack.entries.append((stack.token, stack.frame, top))
+            stack.entries += ((stack.token, stack.frame, top),)
             stack.token, stack.frame, stack.slot = module, _getframe(1), slot
             slot.active, slot.since = 1, clock.last  # in case Ctrl-C comes before the next reading
             if (number := next_sequence_number()) != stack.ledger.number:

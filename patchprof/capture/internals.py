@@ -2,7 +2,6 @@
 
 import importlib
 from collections.abc import Iterator
-from contextlib import contextmanager
 from operator import attrgetter, methodcaller
 from types import FrameType
 from typing import Any
@@ -59,8 +58,8 @@ as_method = type(vars(_KeySet)["add"])
 function_mode_is_on = require("torch:_C._is_torch_function_mode_enabled")
 transforms_are_on = require("torch:_C._are_functorch_transforms_active")
 jit_is_tracing = require("torch:_C._is_tracing")
-_tracing_state = require("torch:_C._get_tracing_state")
-_set_tracing_state = require("torch:_C._set_tracing_state")
+tracing_state = require("torch:_C._get_tracing_state")
+set_tracing_state = require("torch:_C._set_tracing_state")
 torch_profiler_is_on = require("torch:_C._autograd._profiler_enabled")
 without_torch_function = require("torch:_C.DisableTorchFunction")
 skips_torch_function = require("torch:_C._peek_should_skip_torch_function")
@@ -115,16 +114,6 @@ def make_scriptable(stand_in: Any, original: Any) -> None:
     builtins = require("torch.jit._builtins:_get_builtin_table")()
     if id(original) in builtins:
         builtins[id(stand_in)] = builtins[id(original)]
-
-
-@contextmanager
-def without_tracer() -> Iterator[None]:
-    state = _tracing_state()
-    try:
-        _set_tracing_state(None)
-        yield
-    finally:
-        _set_tracing_state(state)
 
 
 def mode_blinder() -> Any:

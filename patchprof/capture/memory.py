@@ -14,18 +14,17 @@ from .logs import shapes_in
 from .tree import Node
 
 
-class _Storage:
-    __slots__ = ("size", "watcher", "is_charged")
-
-    def __init__(self, size: int, watcher: Any) -> None:
-        self.size, self.watcher = size, watcher
-        self.is_charged = False  # as a weight, or to the module that saved it
+class _Storage(weakref.ref):
+    key = size = 0
+    is_charged = False  # as a weight, or to the module that saved it
 
 
 class MemoryTracker:
     def __init__(self) -> None:
         self.live = self.peak = 0
         self._storages: dict[int, _Storage] = {}
+        # A builtin fills this, since a callback written in Python would swallow Ctrl-C.
+        self._freed: list[_Storage] = []
         self._gradients: dict[int, int] = {}  # bytes, by the id of their parameter
         self._states: dict[int, int] = {}
         self._visited = object()  # marks graph nodes whose saved tensors are charged
@@ -81,10 +80,11 @@ class MemoryTracker:
         found = []
         for raw in (raw for tensor in tensors_in(value) for raw in _storages_of(tensor)):
             key, size = internals.storage_key(raw), raw.nbytes()
+            self._forget_freed()  # first, since a new storage may have a freed one's key
             storage = self._storages.get(key)
             if storage is None:
-                watcher = weakref.ref(raw, lambda _, key=key: self._free(key))  # type: ignore[misc]
-                storage = self._storages[key] = _Storage(0, watcher)
+                storage = _Storage(raw, self._freed.append)
+                storage.key, self._storages[key] = key, storage
                 self.peak += size if is_old else 0  # it was there at every earlier peak
             self.live += size - storage.size
             storage.size = size
@@ -92,9 +92,10 @@ class MemoryTracker:
         self.peak = max(self.peak, self.live)
         return found
 
-    def _free(self, key: int) -> None:
-        if storage := self._storages.pop(key, None):
-            self.live -= storage.size
+    def _forget_freed(self) -> None:
+        while self._freed:
+            if storage := self._storages.pop(self._freed.pop().key, None):
+                self.live -= storage.size
 
 
 def _parts(tensor: Tensor) -> Iterator[Tensor]:

@@ -32,8 +32,7 @@ def _site(method: Method) -> Site:
             for stack in stacks:
                 stack.muted -= 1
         for stack in stacks:
-            with thread.unobserved():
-                stack.record(method.name, args, kwargs, result)
+            thread.unobserved(stack.record, method.name, args, kwargs, result)
         return result
 
     return Site(

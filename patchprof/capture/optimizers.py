@@ -52,7 +52,7 @@ def _outside_the_step(
     """A closure's forward and backward run inside ``step``, and are not the optimizer's work."""
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        stack.push(run, None, slot)
+        stack.push(run, stack.frame, slot)
         try:
             return closure(*args, **kwargs)
         finally:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack
 from itertools import chain
 from time import perf_counter
+from types import FrameType
 from typing import Any
 
 import torch
@@ -70,9 +71,8 @@ class Recorder:
         self.watcher = Watcher(*logs, memory) if calls or trace or memory else None
         self.memory = self.watcher.memory if self.watcher else None
         self.weights = WeightReader(self.memory)
-        with local.state.unobserved():
-            device = next((weight.device for weight in _weights_of(models.values())), None)
-        self.clock = clock_for(device)
+        devices = (weight.device for weight in _weights_of(models.values()))
+        self.clock = clock_for(local.state.unobserved(lambda: next(devices, None)))
         self.whole = Slot(self.forest.outside, "", None)  # times the profile from start to stop
         self.devices: set[torch.device] = set()
         self.is_weightless = False
@@ -164,8 +164,8 @@ class Recorder:
             self._see_weights([model])
             if any(map(is_lazy, model.parameters())):  # it has no sizes to read yet
                 self._lazy.append(model)
-            with local.state.unobserved():  # it may be gone by the time the profile is read
-                self.weights.read(root.descendants())
+            # It may be gone by the time the profile is read.
+            local.state.unobserved(self.weights.read, root.descendants())
         return self.forest.find(module)
 
     def open_cell(self, slot: Slot, name: str, inputs: Any, result: Any) -> Cell:
@@ -188,11 +188,11 @@ class Recorder:
             return stack
         return self.stack() if holds_notes(outputs, self.key) else None
 
-    def begin_backward(self, stack: Stack, outputs: Any) -> int:
+    def begin_backward(self, stack: Stack, outputs: Any, caller: FrameType) -> int:
         """Returns the depth to which the stack goes back when the pass is over."""
         stack.heal()
         depth = len(stack.entries)
-        stack.push(BACKWARD, None, None)
+        stack.push(BACKWARD, caller, None)
         self._holders = {}
         if self.watcher:
             self.watcher.backward(stack, outputs)

@@ -4,8 +4,8 @@ They run with the fallback off, and are priced as a whole.
 """
 
 import functools
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -43,8 +43,7 @@ def _record(mode: Fallback, name: str, *call: Any) -> None:
         if stack.watcher:
             stack.watcher.kernel(*call)
         if thread.held is None:  # or else a wrapper is pricing the call
-            with thread.unobserved():
-                stack.record(name, *call)
+            thread.unobserved(stack.record, name, *call)
 
 
 def _register_kernels(undo: ExitStack) -> None:
@@ -59,8 +58,9 @@ def _constructor() -> list[Site]:
     original = torch.Tensor.__new__
 
     def new(*args: Any, **kwargs: Any) -> Any:
-        with _fallback_off() if _only_the_fallback_is_on() else nullcontext():
-            return original(*args, **kwargs)
+        if _only_the_fallback_is_on():
+            return _without_fallback(original, args, kwargs)
+        return original(*args, **kwargs)
 
     return [Site(torch.Tensor, "__new__", original, staticmethod(new))]
 
@@ -68,11 +68,11 @@ def _constructor() -> list[Site]:
 KERNELS, CONSTRUCTOR = Shared(_register_kernels), Swap(_constructor)
 
 
-@contextmanager
-def _fallback_off() -> Iterator[Fallback]:
-    mode = pop_mode(None)
+def _without_fallback(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    mode = mode_at(0)
     try:
-        yield mode
+        pop_mode(None)
+        return function(*args, **kwargs)
     finally:
         push_mode(mode)
 
@@ -81,9 +81,9 @@ def _whole(name: str, keys: Any, *args: Any, **kwargs: Any) -> Any:
     operator = getattr(torch.ops.aten, name).default
     if not _is_plain(args):
         return internals.carry_on(operator, keys, *args, **kwargs)
-    with _fallback_off() as mode, internals.without_torch_function():
-        result = operator(*args, **kwargs)
-    _record(mode, name, args, kwargs, result)
+    with internals.without_torch_function():
+        result = _without_fallback(operator, args, kwargs)
+    _record(mode_at(0), name, args, kwargs, result)
     return result
 
 

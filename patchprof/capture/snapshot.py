@@ -23,24 +23,23 @@ def snapshot(recorder: Recorder) -> tuple[Profile, dict[Node, str]]:
         seconds[forest.outside][FORWARD] = seconds[forest.outside].get(FORWARD, 0.0) + rest
     operators: dict[str, Operator] = {}
     timed = not recorder.is_weightless
-    with local.state.unobserved():
-        recorder.weights.read(nodes)
-        rows = tuple(
-            Row(
-                names[node],
-                node.type,
-                node.role,
-                node.depth,
-                node.calls,
-                seconds[node] if timed else {},
-                _work(node, operators, recorder.reasons),
-                node.weights,
-                node.output_shapes,
-                node.activation_bytes,
-                node.saved_bytes,
-            )
-            for node in nodes
+    local.state.unobserved(recorder.weights.read, nodes)
+    rows = tuple(
+        Row(
+            names[node],
+            node.type,
+            node.role,
+            node.depth,
+            node.calls,
+            seconds[node] if timed else {},
+            _work(node, operators, recorder.reasons),
+            node.weights,
+            node.output_shapes,
+            node.activation_bytes,
+            node.saved_bytes,
         )
+        for node in nodes
+    )
     calls, spans = (watcher.calls.entries, watcher.spans.entries) if watcher else ([], [])
     profile = Profile(
         modules=rows,

@@ -44,7 +44,10 @@ class Swap:
             self._users = max(self._users + users, 0)
             self._pauses += pauses
             if not self._users or self._pauses:
-                self._restore()
+                try:
+                    self._restore()
+                finally:
+                    self._restore()  # what Ctrl-C cut short, if anything
             elif not was_on:
                 self._install()
 

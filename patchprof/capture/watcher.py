@@ -27,8 +27,7 @@ def _harmless(method: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(method)
     def guarded(self: "Watcher", *args: Any) -> None:
         try:
-            with overhead.measuring(), local.state.unobserved():
-                method(self, *args)
+            overhead.measure(local.state.unobserved, method, self, *args)
         except Exception as error:
             self.fault = self.fault or f"{type(error).__name__}: {error}".splitlines()[0][:200]
 

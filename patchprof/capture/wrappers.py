@@ -183,11 +183,14 @@ def _run_and_record(
         return result
     finally:
         thread.held, thread.busy = outer, False
-        with overhead.measuring(), thread.unobserved():
-            for call in work:
-                for stack in stacks:
-                    stack.record(*call)
+        overhead.measure(thread.unobserved, _record_all, work, stacks)
         overhead.seconds += 3 * PRICED_UNITS * overhead.unit
+
+
+def _record_all(calls: Any, stacks: Any) -> None:
+    for call in calls:
+        for stack in stacks:
+            stack.record(*call)
 
 
 def _offer_to_overriders(

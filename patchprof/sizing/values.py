@@ -65,8 +65,8 @@ class KnownValues(internals.OwnMode):
                 ) from error
             return self._answer(operator, args, kwargs, is_assumed)
         if not operator.is_view:
-            with local.state.unobserved():
-                self._follow(name, operator, (args, kwargs), result, is_known, is_assumed)
+            call = args, kwargs
+            local.state.unobserved(self._follow, name, operator, call, result, is_known, is_assumed)
         return result
 
     def _answer(self, operator: Any, args: Any, kwargs: Any, is_assumed: bool) -> Any:
@@ -77,18 +77,16 @@ class KnownValues(internals.OwnMode):
                 f"{_running_module()} routes by values that are not known without weights, so"
                 " tokens are assumed to be spread evenly over the choices",
             )
-        with local.state.unobserved():
-            answer = self._on_cpu(operator, args, kwargs)
-            stays = kwargs.get("device", _META) != _META or internals.written_arguments(
-                operator, args, kwargs
-            )
-            result = (
-                answer
-                if stays
-                else _map_tensors(lambda t: torch.empty_like(t, device=_META), answer)
-            )
-            self._remember(result, answer, is_assumed)
+        result = local.state.unobserved(self._work_out, operator, args, kwargs, is_assumed)
         count_as_run(operator, args, kwargs, result)
+        return result
+
+    def _work_out(self, operator: Any, args: Any, kwargs: Any, is_assumed: bool) -> Any:
+        result = answer = self._on_cpu(operator, args, kwargs)
+        is_moved = kwargs.get("device", _META) != _META
+        if not (is_moved or internals.written_arguments(operator, args, kwargs)):
+            result = _map_tensors(lambda t: torch.empty_like(t, device=_META), answer)
+        self._remember(result, answer, is_assumed)
         return result
 
     def _follow(
@@ -152,10 +150,10 @@ def _on_meta(name: str, operator: Any, args: Any, kwargs: Any) -> Any:
     if name != "_grouped_mm" or not args[0].is_meta or args[0].dtype == torch.bfloat16:
         return operator(*args, **kwargs)
     # Its meta kernel takes only bfloat16, though the real ones take more.
-    with local.state.unobserved():
-        narrow = operator(args[0].bfloat16(), args[1].bfloat16(), *args[2:], **kwargs).to(
-            args[0].dtype
-        )
+    first, second, *rest = args
+    narrow = local.state.unobserved(
+        lambda: operator(first.bfloat16(), second.bfloat16(), *rest, **kwargs).to(first.dtype)
+    )
     count_as_run(operator, args, kwargs, narrow)
     return narrow
 

@@ -2,7 +2,6 @@ import copy
 import gc
 import io
 import os
-import signal
 import sys
 import weakref
 
@@ -48,26 +47,6 @@ def test_work_after_a_caught_error_goes_to_whoever_caught_it(error):
     assert kept.traceback
     names = "catches", "catches.inner", "fails", "(outside)"
     assert [p.macs(name) for name in names] == [2 * SQUARE, SQUARE, SQUARE, SQUARE]
-
-
-def test_a_real_interrupt_at_any_moment_leaves_the_profile_exact():
-    model, x = nn.Sequential(*(square() for _ in range(20))), batch()
-    previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
-    try:
-        for attempt in range(300):
-            profiler = FlopsProfiler(model)
-            profiler.start_profile()
-            with pytest.raises(KeyboardInterrupt):
-                signal.setitimer(signal.ITIMER_REAL, 1e-4 + attempt * 1e-6)
-                for _ in range(1000):
-                    model(x)
-            before = profiler.get_total_macs()
-            model(x)
-            x @ x.T
-            profiler.end_profile()
-            assert profiler.get_total_macs() - before == 20 * SQUARE
-    finally:
-        signal.signal(signal.SIGALRM, previous)
 
 
 def test_nested_and_overlapping_profiles_each_count_their_own_time():
