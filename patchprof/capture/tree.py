@@ -143,9 +143,7 @@ class Forest:
 
     def adopt(self, model: Module) -> Node | None:
         """Give a tree to a model that nobody named, unless it only wraps parts of one that is."""
-        own = [part for part in model.modules() if not self._is_named(part)]
-        is_wrapper = all(internals.children(p) and not internals.parameters(p) for p in own)
-        if type(model) in self.ignored or is_wrapper:
+        if type(model) in self.ignored or self._only_wraps(model):
             return None
         kind = type(model if _inside(model) is None else _inside(model)).__name__
         # A module that is made anew for each step, such as a loss, keeps one row.
@@ -191,6 +189,19 @@ class Forest:
                 if (place and place.module() is child) or not self._is_above(child, node):
                     below.append((place or node.child(label, MODULE), child))
             pending += reversed(below)
+
+    def _only_wraps(self, model: Module) -> bool:
+        """This runs at each call of a wrapper, so it does not look inside the named parts."""
+        pending, seen = [model], set()
+        while pending:
+            part = pending.pop()
+            if part is None or id(part) in seen or self._is_named(part):
+                continue
+            if internals.parameters(part) or not internals.children(part):
+                return False
+            seen.add(id(part))
+            pending += internals.children(part).values()
+        return True
 
     def _is_named(self, module: Module | None) -> bool:
         node = self.find(module)

@@ -78,15 +78,26 @@ def test_torchs_wrappers_leave_the_models_own_names():
         assert p.macs("0") == p.macs("module.0._checkpoint_wrapped_module") == SQUARE
 
 
-def test_the_models_layers_count_for_it_whatever_holds_them():
+@pytest.mark.parametrize("hold", [lambda layers: layers, nn.Sequential])
+def test_the_models_layers_count_for_it_whatever_holds_them(hold):
     model = nn.Sequential(square(), square(), square())
     with patchprof.profile(model) as p:
-        nn.Sequential(model[:2])(batch())
+        hold(model[:2])(batch())
         nn.Sequential(model[2], square())(batch())
     assert [p.macs(name) for name in ("0", "1", "2", "", "Sequential")] == [
         n * SQUARE for n in (1, 1, 1, 3, 1)
     ]
     assert len(list(p.walk(depth=0))) == 3
+
+
+def test_a_wrapper_gets_no_row_though_the_model_has_ignored_parts():
+    model = nn.Sequential(square(), nn.ReLU())
+    profiler = patchprof.FlopsProfiler(model)
+    profiler.start_profile(ignore_list=[nn.ReLU])
+    nn.Sequential(model)(batch())
+    profiler.end_profile()
+    assert "Sequential" not in [row.name for row in profiler.profile.walk(depth=0)]
+    assert profiler.get_total_macs() == SQUARE
 
 
 def test_a_forward_hook_on_the_model_is_the_models_work():
