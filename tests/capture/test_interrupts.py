@@ -1,4 +1,4 @@
-"""Ctrl-C, at every moment at which Python can deliver it."""
+"""Ctrl-C, raised at each call in turn, and as a real signal."""
 
 import gc
 import inspect
@@ -108,20 +108,39 @@ def test_the_originals_all_go_back_though_that_is_interrupted(moment):
     assert not leftovers()
 
 
+def run_until_a_signal(model, x, seconds):
+    previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_REAL, seconds)
+            for _ in range(1000):
+                model(x)
+    finally:
+        signal.signal(signal.SIGALRM, previous)
+
+
+def test_a_model_that_a_real_signal_cut_short_is_exact_when_it_runs_again():
+    model, x = nn.Sequential(*(square() for _ in range(20))), batch()
+    for attempt in range(300):
+        profiler = patchprof.FlopsProfiler(model)
+        profiler.start_profile()
+        try:
+            run_until_a_signal(model, x, 1e-4 + attempt * 1e-6)
+            before = profiler.get_total_macs()
+            model(x)
+            x @ x.T
+            assert profiler.get_total_macs() - before == 20 * SQUARE
+        finally:
+            profiler.end_profile()
+
+
 @pytest.mark.parametrize("options", [{}, EXTRAS])
 def test_a_real_signal_leaves_the_profile_exact(options):
     model, x = nn.Sequential(*(square() for _ in range(20))), batch()
     whole = square()
-    previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
-    try:
-        for attempt in range(300):
-            with patchprof.profile({"cut": model, "whole": whole}, **options) as p:
-                with pytest.raises(KeyboardInterrupt):
-                    signal.setitimer(signal.ITIMER_REAL, 1e-4 + attempt * 3e-6)
-                    for _ in range(1000):
-                        model(x)
-                whole(x)
-                x @ x.T
-            assert (p.macs("whole"), p.macs("(outside)")) == (SQUARE, 3 * 3 * 8)
-    finally:
-        signal.signal(signal.SIGALRM, previous)
+    for attempt in range(300):
+        with patchprof.profile({"cut": model, "whole": whole}, **options) as p:
+            run_until_a_signal(model, x, 1e-4 + attempt * 3e-6)
+            whole(x)
+            x @ x.T
+        assert (p.macs("whole"), p.macs("(outside)")) == (SQUARE, 3 * 3 * 8)
