@@ -93,6 +93,9 @@ _HOMES = {
     "results.devices": ("Peaks",),
     "sizing.measure": ("size",),
     "latency": ("measure_latency",),
+    "timing.meter": ("Meter",),
+    "planning.planner": ("plan",),
+    "reports.models": ("table",),
     "rules.custom": ("rule", "Cost"),
 }
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names}

@@ -159,7 +159,10 @@ def has_others_global_hooks() -> bool:
 
 
 def _sites() -> list[Site]:
-    run_backward, any_hook = getattr(*internals.RUN_BACKWARD), getattr(*internals.ANY_GLOBAL_HOOK)
+    run_backward, any_hook = (
+        getattr(*internals.RUN_BACKWARD),
+        getattr(*internals.ANY_GLOBAL_HOOK, None),
+    )
     watched = functools.partial(fallback.watch_backward, run_backward)
     return [
         Site(*internals.RUN_BACKWARD, run_backward, watched),  # torch has no hook for backward

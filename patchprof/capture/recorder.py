@@ -17,6 +17,7 @@ from torch.nn.parameter import is_lazy
 from ..results.records import BACKWARD
 from ..rules.custom import Method, custom_rules
 from ..rules.free import BOOKKEEPING
+from ..rules.libraries import library_rules
 from ..rules.lookup import NO_RULE, builtin_rule
 from ..rules.registry import Rule
 from ..rules.tensors import has_values, tensors_in
@@ -59,7 +60,7 @@ class Recorder:
         every_thread: bool = False,
     ) -> None:
         self.every_thread = every_thread  # or else other threads count only in known modules
-        self._targets = custom_rules(rules)
+        self._targets = library_rules() | custom_rules(rules)
         self.rules: dict[str, Rule] = {
             target.name if isinstance(target, Method) else target: rule
             for target, rule in self._targets.items()

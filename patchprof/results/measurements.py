@@ -1,6 +1,7 @@
 """The data of a profile, and the questions that it answers."""
 
 import re
+import warnings
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -12,6 +13,7 @@ from .records import (
     BUFFER,
     COLLECTIVE,
     CONVENTIONS,
+    FORWARD,
     FROZEN,
     PHASES,
     TRAINABLE,
@@ -21,11 +23,12 @@ from .records import (
     Rank,
     Row,
     Span,
+    Timing,
     Weight,
     Work,
 )
 from .rows import MAKERS
-from .totals import flops_of
+from .totals import flops_of, without_masked
 
 # Rows have the model's own names, but one that passes through a wrapper is understood too.
 _WRAPPER_LABELS = re.compile(r"^(_orig_mod\.)?module\.|(?<![^.])_(orig_mod|\w+_wrapped_module)\.")
@@ -36,7 +39,8 @@ class Measurements:
     """Names and numbers only: no tensor or module is kept.
 
     Wherever a method takes `module`, it is a dotted name and includes the module's children.
-    ``""`` is the model, and None is everything that ran in the block.
+    ``""`` is the model, and None is everything that ran in the block. `within` is a
+    scope's name, and chooses all that ran while it was open, in whatever module.
     """
 
     modules: tuple[Row, ...]  # the trees, parents before children
@@ -51,12 +55,27 @@ class Measurements:
     rank: int | None
     ranks: tuple[Rank, ...] = field(default_factory=tuple)  # only in a merged profile
     extras: dict[str, int] = field(default_factory=dict)  # from sizing, such as kv_cache_bytes
+    setup: dict[str, str] = field(default_factory=dict)  # from sizing, such as the precision
+    devices: dict[str, str] = field(
+        default_factory=dict
+    )  # those that did the work, and their names
+    peak_bytes_by_device: dict[str, int] = field(default_factory=dict)
+    allocator_peak_bytes: int | None = None  # the main device's, if its allocator can tell
+    batch_macs: tuple[int, ...] = ()  # from a summary of several batches
+    timing: Timing | None = None  # from a benchmark
+    has_details: bool = True  # False if it was saved before masks and activations were recorded
 
     def macs(
-        self, module: str | None = None, *, phase: str | None = None, op: str | None = None
+        self,
+        module: str | None = None,
+        *,
+        phase: str | None = None,
+        op: str | None = None,
+        within: str | None = None,
+        skip_masked: bool = False,
     ) -> int:
-        """Multiply-accumulates."""
-        return sum(work.macs for work in self._work(module, phase, op))
+        """Multiply-accumulates. `skip_masked` leaves out the pairs that attention's masks hide."""
+        return sum(work.macs for work in self._work(module, phase, op, within, skip_masked))
 
     def flops(
         self,
@@ -64,12 +83,19 @@ class Measurements:
         *,
         phase: str | None = None,
         op: str | None = None,
+        within: str | None = None,
+        skip_masked: bool = False,
         convention: str = "all",
     ) -> int:
-        """Floating-point operations, by the convention "all", "matmul" or "deepspeed"."""
-        names.check("convention", convention, CONVENTIONS)
-        chosen = self._work(module, phase, op)
+        """Floating-point operations, by the convention "all", "matmul", "deepspeed" or "fvcore"."""
+        self._check_convention(convention)
+        chosen = self._work(module, phase, op, within, skip_masked)
         return sum(flops_of(work, self.operators[work.op], convention) for work in chosen)
+
+    def activation_elements(self, module: str | None = None) -> int:
+        """The elements that forward products and convolutions put out: fvcore's "activations"."""
+        self._check_details("activations")
+        return sum(work.activations for work in self._work(module, FORWARD, None))
 
     def bytes_moved(
         self, module: str | None = None, *, phase: str | None = None, op: str | None = None
@@ -86,11 +112,27 @@ class Measurements:
         weights = [weight for weight in self._weights(module) if weight.role in roles]
         return sum(weight.local if local else weight.whole for weight in weights)
 
-    def seconds(self, module: str | None = None, *, phase: str | None = None) -> float | None:
-        """Time, less the profiler's own. None where time means nothing."""
+    def seconds(
+        self,
+        module: str | None = None,
+        *,
+        phase: str | None = None,
+        op: str | None = None,
+        within: str | None = None,
+    ) -> float | None:
+        """Time, less the profiler's own. None where time means nothing. `op` needs a benchmark."""
         phases = self._phases(phase)
-        roots = self.walk(depth=0) if module is None else [self[module]]
-        total = sum(row.seconds.get(name, 0.0) for row in roots for name in phases)
+        if op is not None:
+            if self.timed and self.timing is None:
+                raise ValueError("only patchprof.benchmark(step, model) times each operator")
+            total = sum(work.seconds or 0.0 for work in self._work(module, phase, op, within))
+        else:
+            self._check_scope(within)
+            roots = self.walk(depth=0) if module is None else [self[module]]
+            times = (
+                r.seconds if within is None else r.seconds_within.get(within, {}) for r in roots
+            )
+            total = sum(by_phase.get(name, 0.0) for by_phase in times for name in phases)
         return total if self.timed else None
 
     def memory(self, module: str | None = None) -> Memory:
@@ -117,6 +159,11 @@ class Measurements:
         for work in self._work(None, None, None):
             calls[work.op] += work.uncounted
         return {op: number for op, number in calls.most_common() if number}
+
+    @cached_property
+    def scopes(self) -> tuple[str, ...]:
+        """The names that `within` takes."""
+        return tuple(dict.fromkeys(name for row in self.modules for name in row.seconds_within))
 
     @property
     def collectives(self) -> dict[str, dict[str, int]]:
@@ -164,7 +211,7 @@ class Measurements:
     ) -> list[dict[str, Any]]:
         """Plain dictionaries by "module", "type", "operator", "parameter" or "call"."""
         self._phases(phase)
-        names.check("convention", convention, CONVENTIONS)
+        self._check_convention(convention)
         return MAKERS[names.check("grouping", by, MAKERS)](self, phase, convention)
 
     @cached_property
@@ -184,12 +231,46 @@ class Measurements:
     def _phases(phase: str | None) -> tuple[str, ...]:
         return PHASES if phase is None else (names.check("phase", phase, PHASES),)
 
-    def _work(self, module: str | None, phase: str | None, op: str | None) -> list[Work]:
+    def _check_convention(self, convention: str) -> None:
+        if names.check("convention", convention, CONVENTIONS) == "fvcore":
+            self._check_details("fvcore's terms")
+
+    def _check_details(self, what: str) -> None:
+        if not self.has_details:
+            raise ValueError(f"patchprof 0.1 saved this profile without {what}; profile it again")
+
+    def _check_scope(self, name: str | None) -> None:
+        if name is not None:
+            names.check("scope", name, self.scopes)
+
+    def _work(
+        self,
+        module: str | None,
+        phase: str | None,
+        op: str | None,
+        within: str | None = None,
+        skip_masked: bool = False,
+    ) -> list[Work]:
         phases = self._phases(phase)
+        self._check_scope(within)
         if op is not None and op not in self.operators:
             raise names.unknown("operator", op, self.operators, "this profile never called it")
-        every = (work for row in self.walk(module) for work in row.work)
-        return [work for work in every if work.phase in phases and op in (None, work.op)]
+        chosen = [
+            work
+            for row in self.walk(module)
+            for work in row.work
+            if work.phase in phases and op in (None, work.op) and within in (None, *work.within)
+        ]
+        return self._unmasked(chosen) if skip_masked else chosen
+
+    def _unmasked(self, chosen: list[Work]) -> list[Work]:
+        self._check_details("attention's masks")
+        if unread := sum(work.unread_masks for work in chosen):
+            message = (
+                f"the masks of {unread} attention calls could not be read, so they count whole"
+            )
+            warnings.warn(f"patchprof: {message}", RuntimeWarning, stacklevel=4)
+        return list(map(without_masked, chosen))
 
     def _weights(self, module: str | None) -> list[Weight]:
         return list({w.key: w for row in self.walk(module) for w in row.weights}.values())

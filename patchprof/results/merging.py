@@ -5,7 +5,12 @@ from typing import Any
 
 from .measurements import Measurements
 from .records import Operator, Rank, Row, Weight, Work
-from .totals import parents_of
+from .totals import combined, kind_of, parents_of
+
+
+def _keep_largest(largest: dict[str, Any], figures: dict[str, Any]) -> None:
+    for key, figure in figures.items():
+        largest[key] = max(figure, largest.get(key, 0))
 
 
 class _MergedRow:
@@ -14,7 +19,8 @@ class _MergedRow:
         self.children: list[_MergedRow] = []
         self.calls = self.activation_bytes = self.saved_bytes = 0
         self.seconds: dict[str, float] = {}
-        self.work: dict[tuple[str, str], list[Any]] = {}
+        self.seconds_within: dict[str, dict[str, float]] = {}
+        self.work: dict[tuple[Any, ...], Work] = {}
         self.weights: dict[str, Weight] = {}
 
     def add(self, row: Row) -> None:
@@ -22,19 +28,20 @@ class _MergedRow:
         self.calls += row.calls
         self.activation_bytes = max(self.activation_bytes, row.activation_bytes)
         self.saved_bytes = max(self.saved_bytes, row.saved_bytes)
-        for phase, seconds in row.seconds.items():
-            self.seconds[phase] = max(seconds, self.seconds.get(phase, 0.0))
-        for phase, op, *counts, dtype in row.work:
-            sums = self.work.setdefault((phase, op), [0] * len(counts) + [dtype])
-            for position, count in enumerate(counts):
-                sums[position] += count
+        _keep_largest(self.seconds, row.seconds)
+        for scope, seconds in row.seconds_within.items():
+            _keep_largest(self.seconds_within.setdefault(scope, {}), seconds)
+        for work in row.work:
+            kind = kind_of(work)
+            self.work[kind] = combined(self.work[kind], work) if kind in self.work else work
 
     def row(self, depth: int, timed: bool) -> Row:
         return self.first._replace(
             depth=depth,
             calls=self.calls,
             seconds=self.seconds if timed else {},
-            work=tuple(Work(*key, *sums) for key, sums in self.work.items()),
+            seconds_within={scope: s if timed else {} for scope, s in self.seconds_within.items()},
+            work=tuple(self.work.values()),
             weights=tuple(self.weights.values()),
             activation_bytes=self.activation_bytes,
             saved_bytes=self.saved_bytes,
@@ -48,10 +55,12 @@ class _Merge:
         self.operators: dict[str, Operator] = {}
         self.ranks: dict[int, Rank] = {}
         self.weights = 0
+        self.has_details = True
         self.texts: dict[str, dict[str, None]] = {"torch_version": {}, "device": {}, "notes": {}}
 
     def add(self, profile: Measurements) -> None:
         self._add_ranks(profile)
+        self.has_details &= profile.has_details
         keys: dict[int, int] = {}  # each rank numbers its own weights
         for row, parent in zip(profile.modules, parents_of(profile.modules), strict=True):
             merged = self.rows.get(row.name)
@@ -110,4 +119,5 @@ def merged_fields(profiles: Iterable[Measurements]) -> dict[str, Any]:
         "notes": tuple(merge.texts["notes"]),
         "rank": None,
         "ranks": ranks,
+        "has_details": merge.has_details,
     }

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 FORWARD, RECOMPUTE, BACKWARD, OPTIMIZER = PHASES = ("forward", "recompute", "backward", "optimizer")
-CONVENTIONS = ("all", "matmul", "deepspeed")
+CONVENTIONS = ("all", "matmul", "deepspeed", "fvcore")
 MODULE, SCOPE, OUTSIDE = ROLES = ("module", "scope", "outside")
 TRAINABLE, FROZEN, BUFFER = WEIGHT_ROLES = ("trainable", "frozen", "buffer")
 COLLECTIVE = "collective"
@@ -18,10 +18,11 @@ class Operator(NamedTuple):
     kind: str
     deepspeed: bool  # whether the "deepspeed" convention includes it
     reason: str = ""  # why calls to it went uncounted, if any did
+    advice: str = ""  # a rule that would price them, for the user to paste and complete
 
 
 class Work(NamedTuple):
-    """The calls that one row itself made to one operator in one phase."""
+    """Calls that one row itself made to one operator, in one phase, precision and set of scopes."""
 
     phase: str
     op: str
@@ -31,6 +32,20 @@ class Work(NamedTuple):
     bytes: int
     uncounted: int
     dtype: str
+    precision: str = ""  # of its products, such as "tf32"
+    group_size: int = 0  # the ranks in a collective
+    within: tuple[str, ...] = ()  # the scopes that were open, outermost first
+    masked_macs: int = 0  # those of `macs` that are for attention's masked pairs
+    unread_masks: int = 0  # calls whose masked pairs are not known
+    fvcore_flops: int = 0  # fvcore's terms for norms, pooling and resizing
+    activations: int = 0  # the elements that its products put out
+    seconds: float | None = None  # known only to a benchmark
+
+
+WORK_COUNTS = (
+    *("calls", "macs", "flops", "bytes", "uncounted"),
+    *("masked_macs", "unread_masks", "fvcore_flops", "activations"),
+)
 
 
 class Weight(NamedTuple):
@@ -50,7 +65,7 @@ class Weight(NamedTuple):
 
 
 class Row(NamedTuple):
-    """A module, a scope or the work outside both. Only ``seconds`` includes its children."""
+    """A module, a scope or the work outside both. Only its times include its children."""
 
     name: str
     type: str
@@ -63,6 +78,8 @@ class Row(NamedTuple):
     output_shapes: tuple[Shape, ...] = ()
     activation_bytes: int = 0
     saved_bytes: int = 0
+    input_shapes: tuple[Shape, ...] = ()
+    seconds_within: dict[str, dict[str, float]] = {}  # by each scope in which the row ran
 
 
 class Call(NamedTuple):
@@ -76,6 +93,7 @@ class Call(NamedTuple):
     dtype: str
     macs: int
     flops: int
+    fvcore_flops: int = 0
 
 
 class Span(NamedTuple):
@@ -98,6 +116,19 @@ class Rank(NamedTuple):
     local_params: int
     seconds: float | None
     peak_bytes: int | None
+
+
+class Timing(NamedTuple):
+    """The runs of a benchmark that had no profiler in them. Times are seconds a run."""
+
+    median: float
+    low: float  # the lower and upper quartiles
+    high: float
+    runs: int
+    step_calls: int  # how often the step ran in all, for every purpose
+    idle_seconds: float | None = None  # in which an accelerator ran no kernel
+    samples: int | None = None  # in the batch, if the model's input shows that
+    tokens: int | None = None
 
 
 class Memory(NamedTuple):

@@ -1,10 +1,11 @@
 """The JSON form of a profile. ``docs/file-format.rst`` describes it."""
 
+import inspect
 import json
 import math
 import os
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import fields
 from functools import cache
 from typing import Any, get_args, get_origin, get_type_hints
@@ -12,7 +13,7 @@ from typing import Any, get_args, get_origin, get_type_hints
 from .measurements import Measurements
 from .records import PHASES, ROLES, WEIGHT_ROLES
 
-FORMAT, VERSION = "patchprof", 1
+FORMAT, VERSION = "patchprof", 2
 MOST_BYTES = 2**29  # a million modules' worth
 MOST_DEPTH = 10_000
 _LARGEST = 10**40
@@ -79,15 +80,15 @@ def _decode(document: Any) -> dict[str, Any]:
             f"it has the newer format version {version}, and this release reads up to {VERSION};"
             " upgrade patchprof"
         )
-    if version != VERSION:
+    if version not in range(1, VERSION + 1):
         raise ProfileFileError(f"its format version {version!r:.40} is not one that exists")
     try:
-        values = _read_fields(document, _field_readers(Measurements))
+        values = _read_fields(document, _field_readers(Measurements), _optional(Measurements))
     except _Mismatch as mismatch:
         where = ".".join(map(str, reversed(mismatch.path)))
         raise ProfileFileError(f"it is damaged: {where!r:.80} {mismatch}") from None
     _check(values)
-    return values
+    return values | {"has_details": False} if version == 1 else values
 
 
 class _Mismatch(Exception):
@@ -143,8 +144,8 @@ def _reader(hint: Any) -> Reader:
         return _SIMPLE[hint]
     origin, members = get_origin(hint), get_args(hint)
     if origin is None:
-        readers = _field_readers(hint)
-        return lambda value: hint(**_read_fields(_object(value), readers))
+        readers, optional = _field_readers(hint), _optional(hint)
+        return lambda value: hint(**_read_fields(_object(value), readers, optional))
     member = _reader(members[1] if origin is dict else members[0])
     if origin is dict:
         return lambda value: _read_fields(value, dict.fromkeys(_object(value), member))
@@ -158,13 +159,22 @@ def _field_readers(record: type) -> dict[str, Reader]:
     return {name: _reader(hint) for name, hint in get_type_hints(record).items()}
 
 
-def _read_fields(value: dict[str, Any], readers: dict[str, Reader]) -> dict[str, Any]:
+def _optional(record: type) -> set[str]:
+    """The fields that have defaults. Records gain such fields, so an older file may lack them."""
+    parameters = inspect.signature(record).parameters.values()
+    return {parameter.name for parameter in parameters if parameter.default is not parameter.empty}
+
+
+def _read_fields(
+    value: dict[str, Any], readers: dict[str, Reader], optional: Collection[str] = ()
+) -> dict[str, Any]:
     found = {}
     for name, reader in readers.items():
         try:
-            if name not in value:
+            if name in value:
+                found[name] = reader(value[name])
+            elif name not in optional:
                 raise _Mismatch("is missing")
-            found[name] = reader(value[name])
         except _Mismatch as mismatch:
             mismatch.path.append(name)
             raise
@@ -175,7 +185,7 @@ def _check(values: dict[str, Any]) -> None:
     """What the types cannot say: that the rows form trees, and that names refer to something."""
     rows, operators, seen, depth = values["modules"], values["operators"], set(), -1
     for row in rows:
-        phases = {*row.seconds, *(work.phase for work in row.work)}
+        phases = {work.phase for work in row.work}.union(row.seconds, *row.seconds_within.values())
         counts = [n for work in row.work for n in (work.calls, work.macs, work.flops, work.bytes)]
         counts += [n for weight in row.weights for n in (weight.whole, weight.local, weight.bytes)]
         for is_sound, problem in (

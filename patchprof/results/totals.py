@@ -3,8 +3,9 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from .records import BUFFER, COLLECTIVE, TRAINABLE, Call, Operator, Row, Weight, Work
+from .records import BUFFER, COLLECTIVE, TRAINABLE, WORK_COUNTS, Call, Operator, Row, Weight, Work
 
 
 @dataclass(slots=True)
@@ -54,7 +55,28 @@ class Totals:
 def flops_of(work: Work | Call, operator: Operator, convention: str) -> int:
     if convention == "matmul":
         return 2 * work.macs
+    if convention == "fvcore":
+        return work.macs + work.fvcore_flops
     return work.flops if convention == "all" or operator.deepspeed else 0
+
+
+def without_masked(work: Work) -> Work:
+    """The work of a kernel that skips attention's masked pairs."""
+    masked = work.masked_macs
+    if not masked:
+        return work
+    return work._replace(macs=work.macs - masked, flops=work.flops - 2 * masked, masked_macs=0)
+
+
+def kind_of(work: Work) -> tuple[object, ...]:
+    """What two records of one row must share to be added up."""
+    return work.phase, work.op, work.dtype, work.precision, work.group_size, work.within
+
+
+def combined(work: Work, more: Work) -> Work:
+    """The sum of two records of one kind. It has no time, since theirs may overlap."""
+    sums: dict[str, Any] = {name: getattr(work, name) + getattr(more, name) for name in WORK_COUNTS}
+    return work._replace(**sums, seconds=None)
 
 
 def parents_of(rows: Sequence[Row]) -> list[int]:

@@ -1,7 +1,6 @@
 """Users' own rules, for operators and for modules or functions that hide their kernels."""
 
 import operator
-import sys
 from collections.abc import Callable, Mapping
 from functools import wraps
 from typing import Any, NamedTuple, TypeVar
@@ -25,7 +24,7 @@ class Cost(NamedTuple):
 class Method(NamedTuple):
     """A method that is priced as a whole, like an operator."""
 
-    owner: type
+    owner: Any  # a class, or a Python module
     attribute: str
     name: str
 
@@ -56,19 +55,7 @@ def custom_rules(formulas: Mapping[Any, Callable[..., Any]] | None) -> dict[Targ
     if formulas is not None and not isinstance(formulas, Mapping):
         raise TypeError(f"rules must map operators to functions, not be {formulas!r}")
     own = {_resolve(target): formula for target, formula in (formulas or {}).items()}
-    return (
-        _stand_ins()
-        | _for_the_process
-        | {target: _from_formula(target, f) for target, f in own.items()}
-    )
-
-
-def _stand_ins() -> dict[Target, Rule]:
-    """ZeRO-3 swaps ``F.linear`` for a function of its own, which must cost the same."""
-    zero = getattr(
-        sys.modules.get("deepspeed.runtime.zero.linear"), "LinearFunctionForZeroStage3", None
-    )
-    return {Method(zero, "forward", "linear"): builtin_rule("linear")} if zero else {}
+    return _for_the_process | {target: _from_formula(target, f) for target, f in own.items()}
 
 
 def _resolve(target: Any) -> Target:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from .. import compat
 from . import collectives, elementwise, free, reductions
 from .registry import RULES, UNKNOWN, Rule, make_rule
 
@@ -60,7 +61,7 @@ def builtin_rule(name: str) -> Rule:
         return free.VIEW
     if torch.Tag.view_copy in tags:
         return free.COPY
-    if torch.Tag.reduction in tags:
+    if compat.REDUCTION_TAG in tags:
         return RULES["sum"]
     if torch.Tag.pointwise in tags:
         return RULES["sub"]

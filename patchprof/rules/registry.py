@@ -2,13 +2,14 @@
 
 A price is a pure function of a call's result and its leading arguments that returns
 ``(flops, macs)``. It names only the arguments that it needs, as torch's Python functions name them.
+A count that depends on values on an accelerator may be a tensor there, so that nothing waits.
 """
 
 import inspect
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, TypeVar
 
 from . import traffic
 
@@ -17,6 +18,14 @@ Price = Callable[..., Counts]
 _P = TypeVar("_P", bound=Price)
 
 UNKNOWN = "unknown"
+
+
+class Details(NamedTuple):
+    """What a few operators have beside FLOPs and MACs. Each may be a tensor, as a count may."""
+
+    masked_macs: Any = 0  # None: the mask could not be read
+    fvcore_flops: Any = 0  # what fvcore counts beyond MACs
+    activations: Any = None  # None: the elements of the first result, if the call has MACs
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +37,7 @@ class Rule:
     arity: int  # the positional arguments that `price` takes after the result
     keywords: frozenset[str] | None  # None: any
     required: tuple[str, ...]
+    details: "Rule | None" = None  # one whose price returns `Details`
 
     def accepts(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """False for a call that gives a needed argument by another name, such as numpy's."""
@@ -36,7 +46,7 @@ class Rule:
     def wants(self, kwargs: dict[str, Any]) -> bool:
         return self.keywords is None or not self.keywords.isdisjoint(kwargs)
 
-    def apply(self, result: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Counts:
+    def apply(self, result: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.price is None:
             return 0, 0
         wanted = kwargs.keys() - {"out"} if self.keywords is None else kwargs.keys() & self.keywords
@@ -88,6 +98,17 @@ def prices(
     def decorate(price: _P) -> _P:
         register(names, make_rule(kind, price, estimate, deepspeed))
         return price
+
+    return decorate
+
+
+def details(names: str) -> Callable[[Callable[..., Details]], Callable[..., Details]]:
+    """Add details to operators that have a price. The function takes arguments as a price does."""
+
+    def decorate(function: Any) -> Any:
+        for name in names.split():
+            RULES[name] = replace(RULES[name], details=make_rule(RULES[name].kind, function, None))
+        return function
 
     return decorate
 

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import compat
+
 # Arithmetic in these types is bookkeeping: indices, masks and counters.
 BOOKKEEPING = frozenset(
     {torch.bool, torch.int8, torch.int16, torch.int32, torch.int64}
@@ -47,8 +49,8 @@ def floats(tensor: Tensor) -> int:
 
 
 def has_values(tensor: Tensor) -> bool:
-    """False for meta and fake tensors, which have a shape and nothing in it."""
-    return not (tensor.is_meta or hasattr(tensor, "fake_mode"))
+    """False for meta and fake tensors, and for those of a CUDA graph that is being captured."""
+    return not (compat.is_weightless(tensor) or (tensor.is_cuda and compat.is_capturing()))
 
 
 def samples(tensor: Tensor) -> tuple[Tensor, ...]:

@@ -12,7 +12,7 @@ from helpers import NAMESPACES, SQUARE, Custom, batch, leftovers, run, square
 from torch.overrides import TorchFunctionMode
 
 import patchprof
-from patchprof.capture import internals
+from patchprof import compat as internals
 
 
 def members():
