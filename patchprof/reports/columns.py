@@ -1,15 +1,50 @@
 """The columns that a report can have, and how each reads."""
 
-from collections.abc import Callable
+import math
+import statistics
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from ..results import units
+
+_MOST_DECIMALS = 4
+_UNIT_SIZES: dict[Callable[[Any], str], list[float]] = {
+    units.count: [1000**power for power in range(7)],
+    units.rate: [1000**power for power in range(7)],
+    units.size: [1024**power for power in range(6)],
+    units.duration: [1e-9, 1e-6, 1e-3, 1],
+}
 
 
 class Column(NamedTuple):
     title: str
     show: Callable[[Any], str]
     is_text: bool = False
+
+    @property
+    def is_amount(self) -> bool:
+        return self.show in _UNIT_SIZES
+
+    def cell(self, value: Any) -> str:
+        return "" if value is None else self.show(value)
+
+    def in_one_unit(self, values: Iterable[Any]) -> "Column":
+        """The column as a paper prints it: bare figures, under a title that names their unit."""
+        amounts = [abs(value) for value in values if value] if self.is_amount else []
+        if not amounts:
+            return self
+        sizes, typical = _UNIT_SIZES[self.show], statistics.median_high(amounts)
+        size = max([sizes[0], *(s for s in sizes if s <= max(typical, max(amounts) / 100))])
+        unit = self.show(size).partition(" ")[2]
+        is_whole = size == 1 and all(isinstance(amount, int) for amount in amounts)
+        needed = 1 - math.floor(math.log10(min(amounts) / size))  # for two significant digits
+        decimals = 0 if is_whole else min(max(needed, 2), _MOST_DECIMALS)
+
+        def show(value: float) -> str:
+            is_lost = 0 < value / size < 0.5 / 10**decimals
+            return f"<{10**-decimals:.{decimals}f}" if is_lost else f"{value / size:,.{decimals}f}"
+
+        return Column(f"{self.title} ({unit})" if unit else self.title, show)
 
 
 def _shapes(shapes: Any) -> str:
@@ -49,4 +84,4 @@ COLUMNS = {
 
 
 def cell(key: str, value: Any) -> str:
-    return "" if value is None else COLUMNS[key].show(value)
+    return COLUMNS[key].cell(value)

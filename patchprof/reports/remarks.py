@@ -6,24 +6,42 @@ from ..results.measurements import Measurements
 from .escaping import printable
 
 _MOST_LISTED = 5
+NOTHING_UNCOUNTED = "Uncounted: nothing."
 
 
 def remarks(
     profile: Measurements, module: str | None = None, phase: str | None = None
 ) -> list[str]:
+    return notes(profile) + (shortfall(profile, module, phase) or [NOTHING_UNCOUNTED])
+
+
+def notes(profile: Measurements) -> list[str]:
+    return [printable(f"Note: {note}.") for note in profile.notes]
+
+
+def shortfall(
+    profile: Measurements, module: str | None = None, phase: str | None = None
+) -> list[str]:
+    """What went uncounted and where, with the rule that would price it. Empty if nothing did."""
     calls: Counter[str] = Counter()
+    places: dict[str, dict[str, None]] = {}
     for row in profile.walk(module):
         for work in row.work:
             if work.uncounted and phase in (None, work.phase):
                 calls[work.op] += work.uncounted
-    lines = [f"Note: {note}." for note in profile.notes]
+                places.setdefault(work.op, {})[row.name or row.type] = None
     if not calls:
-        return [*map(printable, lines), "Uncounted: nothing."]
-    lines.append(
-        "Uncounted, so the totals are short. Price them with @patchprof.rule (docs/rules.rst):"
-    )
+        return []
+    lines = ["Uncounted, so the totals are short:"]
     listed = calls.most_common(_MOST_LISTED)
-    lines += [f"  {op} x{n:,}: {profile.operators[op].reason}" for op, n in listed]
+    for op, number in listed:
+        first, *others = places[op]
+        where = f"{first} and {len(others):,} more" if others else first
+        lines.append(f"  {op} x{number:,}, in {where}: {profile.operators[op].reason}")
+        if advice := profile.operators[op].advice:
+            lines.append(f"    To price it: {advice}")
     if len(calls) > len(listed):
         lines.append(f"  and {len(calls) - len(listed)} more, in the profile's .uncounted")
+    if not any(profile.operators[op].advice for op, _ in listed):
+        lines.append("  To price one, give it a formula: help(patchprof.rule) shows how.")
     return list(map(printable, lines))

@@ -34,6 +34,7 @@ class Selection:
     convention: str = "all"
     fold: bool = True
     device: str | Peaks | None = None
+    paper: bool = False  # for tables: one unit a column, and booktabs in LaTeX
 
     def __post_init__(self) -> None:
         if self.depth is not None and (not isinstance(self.depth, int) or self.depth < 0):

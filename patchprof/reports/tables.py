@@ -2,7 +2,7 @@
 
 import csv
 import io
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tabulate import tabulate
@@ -10,7 +10,7 @@ from tabulate import tabulate
 from ..results import names, units
 from ..results.measurements import Measurements
 from . import escaping
-from .columns import COLUMNS, cell
+from .columns import COLUMNS, Column
 from .remarks import remarks
 from .selection import Line, Selection
 
@@ -19,30 +19,41 @@ _STYLES: dict[str, tuple[str, Callable[[str], str]]] = {
     "rst": ("rst", escaping.rst),
     "latex": ("latex_raw", escaping.latex),
 }
+FORMATS = (*_STYLES, "csv")
 
 
 def render(profile: Measurements, format: str, selection: Selection) -> str:
-    names.check("table format", format, [*_STYLES, "csv"])
+    names.check("table format", format, FORMATS)
     lines = selection.lines(profile)
     if format == "csv":
         every = [key for key in lines[0] if key != "label"] if lines else []
         return exact_csv(lines, selection.keys(lines) if selection.columns or not lines else every)
     keys = selection.keys(lines)
-    cells = [[cell(key, line[key]) for key in keys] for line in lines]
-    for row in cells:
-        row[0] = row[0] or "(model)"
-    text = table(
-        format, [COLUMNS[k].title for k in keys], cells, [COLUMNS[k].is_text for k in keys]
-    )
+    lines = [line | {keys[0]: line[keys[0]] or "(model)"} for line in lines]
+    parts = laid_out({key: COLUMNS[key] for key in keys}, lines, selection.paper)
+    text = table(format, *parts, booktabs=selection.paper)
     if not (profile.uncounted or profile.notes):
         return text
     # A table travels alone, so what it lacks goes with it.
-    notes = " ".join(line.strip() for line in remarks(profile, None, selection.phase))
-    return f"{text}\n{_STYLES[format][1](notes)}\n"
+    return text + paragraph(format, remarks(profile, None, selection.phase))
+
+
+def laid_out(
+    columns: Mapping[str, Column], lines: Sequence[Line], one_unit: bool = False
+) -> tuple[list[str], list[list[str]], list[bool]]:
+    """The titles, the cells, and which columns hold text."""
+    if one_unit:
+        columns = {k: c.in_one_unit(line.get(k) for line in lines) for k, c in columns.items()}
+    cells = [[column.cell(line.get(key)) for key, column in columns.items()] for line in lines]
+    return [c.title for c in columns.values()], cells, [c.is_text for c in columns.values()]
 
 
 def table(
-    format: str, titles: Sequence[str], cells: list[list[str]], is_text: Sequence[bool]
+    format: str,
+    titles: Sequence[str],
+    cells: list[list[str]],
+    is_text: Sequence[bool],
+    booktabs: bool = False,
 ) -> str:
     style, escape = _STYLES[format]
     plain: Callable[[str], str] = escape if format == "latex" else str  # figures hold no markup
@@ -50,14 +61,24 @@ def table(
     escaped = [[fix(text) for fix, text in zip(escapes, row, strict=True)] for row in cells]
     alignment = ["left" if text else "right" for text in is_text] if cells else None
     titles = list(map(plain, titles))
-    return tabulate(escaped, titles, style, colalign=alignment, disable_numparse=True) + "\n"
+    text = tabulate(escaped, titles, style, colalign=alignment, disable_numparse=True) + "\n"
+    if booktabs and format == "latex":  # tabulate's own booktabs style would escape the cells again
+        for rule in (r"\toprule", r"\midrule", r"\bottomrule"):
+            text = text.replace(r"\hline", rule, 1)
+    return text
 
 
-def exact_csv(lines: list[Line], keys: list[str]) -> str:
+def paragraph(format: str, sentences: Sequence[str]) -> str:
+    """Text to go under a table."""
+    joined = " ".join(sentence.strip() for sentence in sentences)
+    return f"\n{_STYLES[format][1](joined)}\n" if joined else ""
+
+
+def exact_csv(lines: Sequence[Line], keys: list[str]) -> str:
     out = io.StringIO()
     writer = csv.writer(out, lineterminator="\n")
     writer.writerow(keys)
-    writer.writerows([_exact(key, line[key]) for key in keys] for line in lines)
+    writer.writerows([_exact(key, line.get(key)) for key in keys] for line in lines)
     return out.getvalue()
 
 

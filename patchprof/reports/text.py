@@ -17,6 +17,7 @@ from .selection import Line, Selection
 
 HEIGHT, WIDTH = 45, 120
 _TOP_OPERATORS = 5
+_INDENT = "\ue000"  # tabulate strips spaces; no cell holds this, since it is not printable
 _BOLD, _YELLOW, _PLAIN = "\x1b[1m", "\x1b[33m", "\x1b[0m"
 
 
@@ -72,19 +73,20 @@ def grid(titles: Sequence[str], cells: list[list[str]], is_text: Sequence[bool])
         titles,
         colalign=["left" if text else "right" for text in is_text] if cells else None,
         disable_numparse=True,
-        preserve_whitespace=True,
     )
-    return [line.rstrip() for line in table.splitlines()]
+    return [line.rstrip() for line in table.replace(_INDENT, " ").splitlines()]
 
 
 def _shortened(text: str, width: int) -> str:
-    """The end of a dotted name says the most."""
-    if len(text) <= width:
-        return text
-    indent = min(len(text) - len(text.lstrip(" ")), width // 3)
-    text = text.lstrip(" ")
+    """The end of a dotted name says the most, and the start of anything else."""
+    bare = text.lstrip(" ")
+    indent = len(text) - len(bare)
+    if len(text) > width:
+        indent = min(indent, max(width // 3, width - len(bare)))
     room = width - indent
-    return " " * indent + (text if len(text) <= room else ".." + text[2 - room :])
+    if len(bare) > room:
+        bare = ".." + bare[2 - room :] if "." in bare else bare[: room - 2] + ".."
+    return _INDENT * indent + bare
 
 
 def _grid(lines: list[Line], keys: list[str]) -> list[str]:
