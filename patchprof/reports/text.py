@@ -78,14 +78,15 @@ def grid(titles: Sequence[str], cells: list[list[str]], is_text: Sequence[bool])
 
 
 def _shortened(text: str, width: int) -> str:
-    """The end of a dotted name says the most, and the start of anything else."""
+    """The start of a class's name says the most, and the end of any other."""
     bare = text.lstrip(" ")
     indent = len(text) - len(bare)
     if len(text) > width:
         indent = min(indent, max(width // 3, width - len(bare)))
     room = width - indent
     if len(bare) > room:
-        bare = ".." + bare[2 - room :] if "." in bare else bare[: room - 2] + ".."
+        is_class = bare[0].isupper() and "." not in bare
+        bare = bare[: room - 2] + ".." if is_class else ".." + bare[2 - room :]
     return _INDENT * indent + bare
 
 
