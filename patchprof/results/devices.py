@@ -1,65 +1,92 @@
-"""The dense peak rates of some accelerators. ``docs/roofline.rst`` says where they come from."""
+"""A device's limits, and the rate that applies to each piece of work."""
 
 import math
 import re
 from collections import Counter
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from importlib import import_module
+from typing import Any
 
 from . import names
+from .datasheets import DEVICES, PRECISIONS
 from .measurements import Measurements
+from .records import Work
+
+_HOW_TO_GIVE = (
+    "give its figures, as patchprof.Peaks(flops=...) or with --peak-flops, or measure them with"
+    " patchprof.Peaks.measure"
+)
+_PRECISION_OF = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
+_RUN_BY_CUDNN = re.compile("conv|(rnn|lstm|gru)(?!.*_cell)")
+_SHARE_WORTH_NAMING = 0.01
 
 
 @dataclass(frozen=True)
 class Peaks:
-    """A device's limits: FLOPs a second, bytes a second and bytes."""
+    """A device's limits.
+
+    Args:
+        flops: FLOPs a second, for all work that `rates` does not cover.
+        bandwidth: bytes a second, to and from its memory.
+        memory: bytes.
+        name: what reports call it.
+        link: bytes a second that it can send to the other devices of its host.
+        network: bytes a second that it can send to other hosts.
+        host_size: the devices that `link` joins.
+        rates: FLOPs a second for products by precision, such as ``{"bf16": 312e12}``.
+    """
 
     flops: float
     bandwidth: float | None = None
     memory: int | None = None
     name: str = "the given peaks"
+    link: float | None = None
+    network: float | None = None
+    host_size: int = 8
+    rates: Mapping[str, float] = field(default_factory=dict, hash=False)
 
     def __post_init__(self) -> None:
-        for field in ("flops", "bandwidth", "memory"):
-            value = getattr(self, field)
-            is_positive = isinstance(value, int | float) and 0 < value < math.inf
-            if not is_positive and (value is not None or field == "flops"):
-                raise ValueError(
-                    f"a device's peak {field} must be a positive number, not {value!r}"
-                )
+        optional = {key: getattr(self, key) for key in ("bandwidth", "memory", "link", "network")}
+        figures = {key: value for key, value in optional.items() if value is not None}
+        figures |= {"flops": self.flops, "host_size": self.host_size}
+        for precision, rate in self.rates.items():
+            figures[f"{names.check('precision', precision, PRECISIONS)} rate"] = rate
+        for key, value in figures.items():
+            if not (isinstance(value, int | float) and 0 < value < math.inf):
+                raise ValueError(f"a device's peak {key} must be a positive number, not {value!r}")
+
+    @staticmethod
+    def measure(device: Any = None) -> "Peaks":
+        """Time large products and copies on a torch device, which takes a few seconds.
+
+        The default is the accelerator, or the CPU if there is none.
+        """
+        # Saved profiles are read without torch, so it is imported only now.
+        return import_module("..timing.peaks", __package__).measure(device)
+
+    def rate(self, work: Work) -> float:
+        """The FLOPs a second that bound `work`."""
+        if work.macs:
+            return self.rates.get(precision_of(work), self.flops)
+        return max(self.flops, self.rates.get("fp32", 0))
 
 
-class _Device(NamedTuple):
-    fp32: float  # TFLOP/s
-    tf32: float | None
-    fp16: float
-    bf16: float | None
-    fp8: float | None
-    bandwidth: int  # GB/s
-    memory: int  # GB
-    aliases: tuple[str, ...]  # among them, what the driver calls it
-
-
-PRECISIONS = _Device._fields[:5]
-DEVICES = {
-    "A100 80GB SXM": _Device(19.5, 156, 312, 312, None, 2039, 80, ("A100", "A100-SXM4-80GB")),
-    "H100 SXM": _Device(66.9, 494.7, 989.4, 989.4, 1979, 3350, 80, ("H100", "H100 80GB HBM3")),
-    "H100 PCIe": _Device(51.2, 378, 756, 756, 1513, 2000, 80, ()),
-    "H200 SXM": _Device(67, 494.5, 989, 989, 1979, 4800, 141, ("H200",)),
-    "B200": _Device(80, 1125, 2250, 2250, 4500, 8000, 180, ()),
-    "MI300X": _Device(163.4, 653.7, 1307.4, 1307.4, 2614.9, 5300, 192, ()),
-    "L4": _Device(30.3, 60, 121, 121, 242.5, 300, 24, ()),
-    "L40S": _Device(91.6, 183, 362, 362, 733, 864, 48, ()),
-    "T4": _Device(8.1, None, 65, None, None, 320, 16, ()),
-    "V100 SXM": _Device(15.7, None, 125, None, None, 900, 32, ("V100", "V100-SXM2-32GB")),
-    "RTX 4090": _Device(82.6, 82.6, 165.2, 165.2, 330.3, 1008, 24, ()),
-}
-_PRECISION_OF = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
-_HOW_TO_GIVE = "give its figures, as patchprof.Peaks(flops=...) or with --peak-flops"
+def precision_of(work: Work) -> str:
+    """For work from a file that records none, that which torch's default settings give."""
+    if work.precision:
+        return work.precision
+    if work.op.startswith(("_scaled_mm", "_scaled_grouped_mm")):  # their results are wider
+        return "fp8"
+    if work.op == "_int_mm" or work.dtype in ("qint8", "quint8"):
+        return "int8"
+    if work.dtype == "float32" and _RUN_BY_CUDNN.search(work.op):
+        return "tf32"
+    return _PRECISION_OF.get(work.dtype, work.dtype)
 
 
 def _key(name: str) -> str:
-    return re.sub(r"nvidia|geforce|tesla|amd|instinct|[^a-z0-9]", "", name.lower())
+    return re.sub(r"nvidia|geforce|tesla|amd|instinct|generation|[^a-z0-9]", "", name.lower())
 
 
 _NAMES = {
@@ -81,24 +108,49 @@ def check_device(device: object) -> None:
 
 
 def peaks_for(profile: Measurements, device: str | Peaks | None) -> Peaks:
-    """`device` is a name, or ``"H100:tf32"`` to set the precision. None is the profile's own."""
-    device = profile.device if device is None else device
-    check_device(device)
-    if isinstance(device, Peaks):
-        return device
-    given, _, precision = device.partition(":")
-    name, precision = _NAMES[_key(given)], precision.lower() or _main_precision(profile)
-    rate = getattr(DEVICES[name], precision) if precision in PRECISIONS else None
-    if rate is None:
-        raise ValueError(f"no {precision} peak is known for the {name}; {_HOW_TO_GIVE}")
-    bandwidth, memory = DEVICES[name].bandwidth * 1e9, DEVICES[name].memory * 10**9
-    return Peaks(rate * 1e12, bandwidth, memory, f"{name} ({precision})")
-
-
-def _main_precision(profile: Measurements) -> str:
-    """That of the type in which most MACs were done."""
+    """A device's limits for this profile's mix of precisions. None is the profile's own device."""
     macs: Counter[str] = Counter()
     for work in (work for row in profile.modules for work in row.work if work.macs):
-        is_fp8 = work.op.startswith(("_scaled_mm", "_scaled_grouped_mm"))  # their results are wider
-        macs["fp8" if is_fp8 else _PRECISION_OF.get(work.dtype, work.dtype)] += work.macs
-    return macs.most_common(1)[0][0] if macs else "fp32"
+        macs[precision_of(work)] += work.macs
+    return peaks_at(profile.device if device is None else device, macs or {"fp32": 1})
+
+
+def peaks_at(device: str | Peaks, macs: Mapping[str, float]) -> Peaks:
+    """A device's limits for these MACs by precision.
+
+    `flops` is the rate at which the mix runs when each precision runs at its own peak. A name with
+    a suffix, such as ``"H100:tf32"``, rates all work at that precision.
+    """
+    check_device(device)
+    if isinstance(device, Peaks):
+        return replace(device, flops=_blend(device, macs)) if device.rates else device
+    given, _, forced = device.lower().partition(":")
+    name = _NAMES[_key(given)]
+    sheet, macs = DEVICES[name], {forced: 1} if forced else macs
+    rates = sheet.rates()
+    if "fp32" in rates and not forced:
+        rates.setdefault("tf32", rates["fp32"])  # torch's setting only allows TF32
+    main, *others = sorted(macs, key=lambda precision: -macs[precision])
+    if main not in rates:
+        raise ValueError(f"no {main} peak is known for the {name}; {_HOW_TO_GIVE}")
+    least = _SHARE_WORTH_NAMING * sum(macs.values())
+    used = [main, *(other for other in others if other in rates and macs[other] >= least)]
+    labels = ("fp32" if each == "tf32" and sheet.tf32 is None else each for each in used)
+    peaks = Peaks(
+        rates[main],
+        sheet.bandwidth * 1e9,
+        sheet.memory * 2**20,
+        f"{name} ({', '.join(dict.fromkeys(labels))})",
+        sheet.host.link * 1e9,
+        sheet.host.network * 1e9,
+        sheet.host.size,
+        {} if forced else rates,
+    )
+    return replace(peaks, flops=_blend(peaks, macs))
+
+
+def _blend(peaks: Peaks, macs: Mapping[str, float]) -> float:
+    rates = {precision: peaks.rates.get(precision, peaks.flops) for precision in macs}
+    if len(set(rates.values())) == 1:  # exactly, with no rounding from the division below
+        return next(iter(rates.values()))
+    return sum(macs.values()) / sum(macs[precision] / rates[precision] for precision in macs)

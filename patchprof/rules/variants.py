@@ -1,9 +1,25 @@
 """What sets calls of one operator apart: their type, their precision and their ranks."""
 
+import re
+from contextlib import suppress
 from typing import Any, NamedTuple
 
+import torch
+from torch import Tensor
+
+from ..results.records import COLLECTIVE
+from . import pending_compat
 from .registry import Rule
 from .tensors import tensors_in
+
+_WIDE = {
+    **{"float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "float64": "fp64"},
+    **{"complex64": "fp32", "complex32": "fp16", "complex128": "fp64"},
+}
+_NARROW = {"float8": "fp8", "float4": "fp4", "int8": "int8", "qint8": "int8", "quint8": "int8"}
+_MULTIPLYING = ("matmul", "convolution", "attention", "recurrent", "einsum", "distance", "custom")
+# These take floats, and turn them into 8-bit integers themselves.
+_QUANTIZING = re.compile(r"dynamic$|^quantized_|int8_weight|int8_mixed|_dyn_quant|da8w4")
 
 
 class Variant(NamedTuple):
@@ -16,5 +32,47 @@ def variant_of(name: str, rule: Rule, result: Any, args: tuple[Any, ...]) -> Var
     """Asked at an operator's first call in a module, for a product whose result has another type
     than the one before, and for every collective.
     """
-    output = next(tensors_in(result), None)
-    return Variant("" if output is None else str(output.dtype).removeprefix("torch."))
+    dtype = _type_name(result if isinstance(result, Tensor) else next(tensors_in(result), None))
+    if rule.kind == COLLECTIVE:
+        return Variant(dtype, "", _group_size(args))
+    if rule.kind not in _MULTIPLYING:
+        return Variant(dtype, _WIDE.get(dtype, ""))
+    operand = _type_name(next(tensors_in(args), None))
+    return Variant(dtype, _precision(name, rule.kind, dtype, operand))
+
+
+def _type_name(tensor: Tensor | None) -> str:
+    return "" if tensor is None else str(tensor.dtype).removeprefix("torch.")
+
+
+def _precision(name: str, kind: str, result: str, operand: str) -> str:
+    """Narrow operands give a wider result. Otherwise the result shows what autocast chose."""
+    if narrow := _NARROW.get(operand.partition("_")[0]):
+        return narrow
+    if _QUANTIZING.search(name):
+        return "int8"
+    # Attention's kernels run below autocast, and some return only their float32 statistics.
+    is_kernel = kind == "attention" and name != "scaled_dot_product_attention"
+    main = operand if is_kernel or not result else result
+    precision = _WIDE.get(main, main)
+    return "tf32" if precision == "fp32" and _allows_tf32(name, kind) else precision
+
+
+def _allows_tf32(name: str, kind: str) -> bool:
+    """By the settings for CUDA, wherever the call ran, since the peaks are those of GPUs."""
+    cudnn, family = torch.backends.cudnn, {"convolution": "conv", "recurrent": "rnn"}.get(kind)
+    settings = torch.backends.cuda.matmul
+    if family and cudnn.enabled and "cell" not in name and "::" not in name:
+        settings = getattr(cudnn, family, cudnn)
+    # Where both exist the newer setting comes first: reading the older one can then raise.
+    chosen = getattr(settings, "fp32_precision", None)
+    return settings.allow_tf32 if chosen is None else chosen == "tf32"
+
+
+def _group_size(args: tuple[Any, ...]) -> int:
+    """The group is the first argument that is one, boxed or by name. 0 if none is."""
+    for argument in args:
+        if not isinstance(argument, Tensor | list | tuple | int | None):
+            with suppress(Exception):  # a reduction's name, say
+                return pending_compat.group_size(argument)
+    return 0

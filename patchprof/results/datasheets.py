@@ -1,0 +1,89 @@
+"""The published figures of some accelerators. ``docs/roofline.rst`` says where they come from."""
+
+from typing import NamedTuple
+
+PRECISIONS = ("fp32", "tf32", "fp16", "bf16", "fp8", "int8", "fp4")
+
+
+class Host(NamedTuple):
+    """The usual server for a device. Rates are GB/s that one device can send."""
+
+    link: float  # to the others that the link joins
+    network: float  # to other hosts
+    size: int = 8
+
+
+class Datasheet(NamedTuple):
+    """Dense TFLOP/s by precision, or None where the device has no such rate or none is known."""
+
+    fp32: float | None
+    tf32: float | None
+    fp16: float | None
+    bf16: float | None
+    fp8: float | None
+    int8: float | None
+    fp4: float | None
+    bandwidth: int  # GB/s
+    memory: int  # MiB, as the driver reports it
+    host: Host
+    aliases: tuple[str, ...] = ()  # among them, what the driver calls it
+
+    def rates(self) -> dict[str, float]:
+        """FLOPs a second by precision."""
+        return {key: rate * 1e12 for key in PRECISIONS if (rate := getattr(self, key))}
+
+
+# A PCIe card has 16 lanes, and shares one 100 Gb/s adapter with the 7 others of its host.
+_PCIE_3, _PCIE_4, _PCIE_5 = (Host(link, 12.5 / 8) for link in (16, 32, 64))
+_DGX_1, _DGX_A100, _DGX_H100 = Host(150, 6.25), Host(300, 25), Host(450, 50)
+_DGX_B200, _DGX_B300, _NVL_72 = Host(900, 50), Host(900, 100), Host(900, 50, 72)
+_GH200, _MI300, _MI350 = Host(450, 25, 4), Host(448, 50), Host(537.6, 50)
+
+_ = None
+_V100, _V100_PCIE = (15.7, _, 125, _, _, _, _), (14, _, 112, _, _, _, _)
+_A100 = 19.5, 156, 312, 312, _, 624, _
+_H200 = 67, 494.5, 989, 989, 1979, 1979, _
+
+# fmt: off
+DEVICES = {
+    "A100 80GB SXM": Datasheet(*_A100, 2039, 81920, _DGX_A100,
+                               ("A100", "A100 80GB", "A100-SXM4-80GB")),
+    "A100 40GB SXM": Datasheet(*_A100, 1555, 40960, _DGX_A100, ("A100 40GB", "A100-SXM4-40GB")),
+    "A100 80GB PCIe": Datasheet(*_A100, 1935, 81920, _PCIE_4, ("A100-PCIE-80GB",)),
+    "A100 40GB PCIe": Datasheet(*_A100, 1555, 40960, _PCIE_4, ("A100-PCIE-40GB",)),
+    "H100 SXM": Datasheet(66.9, 494.7, 989.4, 989.4, 1979, 1979, _, 3350, 81559, _DGX_H100,
+                          ("H100", "H100 80GB", "H100 80GB HBM3")),
+    "H100 PCIe": Datasheet(51.2, 378, 756, 756, 1513, 1513, _, 2000, 81559, _PCIE_5),
+    "H100 NVL": Datasheet(_, _, 835, 835, _, _, _, 3900, 95830, _PCIE_5),
+    "H200 SXM": Datasheet(*_H200, 4800, 143771, _DGX_H100, ("H200",)),
+    "H200 NVL": Datasheet(60, 420, 840, 840, 1650, 1650, _, 4800, 143771, _PCIE_5),
+    "GH200 96GB": Datasheet(*_H200, 4000, 97871, _GH200, ("GH200", "GH200 480GB", "GH200 120GB")),
+    "GH200 144GB": Datasheet(*_H200, 4800, 146831, _GH200, ("GH200 141GB", "GH200 144G HBM3e")),
+    "B200": Datasheet(80, 1125, 2250, 2250, 4500, 4500, 9000, 8000, 183359, _DGX_B200),
+    "GB200": Datasheet(80, 1250, 2500, 2500, 5000, 5000, 10000, 8000, 189471, _NVL_72),
+    "B300": Datasheet(80, 1125, 2250, 2250, 4500, _, _, 8000, 275040, _DGX_B300,
+                      ("B300 SXM6 AC", "B300 SXM6 PC")),
+    "A10": Datasheet(31.2, 62.5, 125, 125, _, 250, _, 600, 23028, _PCIE_4),
+    "A10G": Datasheet(_, _, _, _, _, _, _, 600, 23028, _PCIE_4),
+    "A40": Datasheet(37.4, 74.8, 149.7, 149.7, _, 299.3, _, 696, 46068, _PCIE_4),
+    "L4": Datasheet(30.3, 60, 121, 121, 242.5, 242.5, _, 300, 23034, _PCIE_4),
+    "L40": Datasheet(90.5, 90.5, 181, 181, 362, 362, _, 864, 46068, _PCIE_4),
+    "L40S": Datasheet(91.6, 183, 362, 362, 733, 733, _, 864, 46068, _PCIE_4),
+    "T4": Datasheet(8.1, _, 65, _, _, 130, _, 320, 15360, _PCIE_3),
+    "V100 SXM": Datasheet(*_V100, 900, 32768, _DGX_1, ("V100", "V100 32GB", "V100-SXM2-32GB")),
+    "V100 16GB SXM": Datasheet(*_V100, 900, 16384, _DGX_1, ("V100 16GB", "V100-SXM2-16GB")),
+    "V100 32GB PCIe": Datasheet(*_V100_PCIE, 900, 32768, _PCIE_3, ("V100 PCIe", "V100-PCIE-32GB")),
+    "V100 16GB PCIe": Datasheet(*_V100_PCIE, 900, 16384, _PCIE_3, ("V100-PCIE-16GB",)),
+    "RTX 4090": Datasheet(82.6, 82.6, 165.2, 165.2, 330.3, 660.6, _, 1008, 24564, _PCIE_4),
+    "RTX 5090": Datasheet(105, 105, 210, 210, 419, 838, 1676, 1792, 32607, _PCIE_5),
+    "RTX 6000 Ada": Datasheet(91.1, 182, 364, 364, 728, 728, _, 960, 49140, _PCIE_4),
+    "MI300X": Datasheet(163.4, 653.7, 1307.4, 1307.4, 2614.9, 2614.9, _, 5300, 196608, _MI300,
+                        ("MI300X VF", "MI300X OAM")),
+    "MI325X": Datasheet(163.4, 653.7, 1300, 1300, 2610, 2610, _, 6000, 262144, _MI300,
+                        ("MI325X VF", "MI325X OAM")),
+    "MI350X": Datasheet(144.2, _, 2309.6, 2309.6, 4614, 4614, 9228, 8000, 294912, _MI350,
+                        ("MI350X VF", "MI350X OAM")),
+    "MI355X": Datasheet(157.3, _, 2500, 2500, 5000, 5000, 10000, 8000, 294912, _MI350,
+                        ("MI355X VF", "MI355X OAM")),
+}
+# fmt: on
