@@ -7,10 +7,16 @@ from typing import Any, NamedTuple
 
 from ..results import units
 
+
+def _bandwidth(bytes_per_second: float) -> str:
+    return units.rate(bytes_per_second).replace("FLOP", "B")
+
+
 _MOST_DECIMALS = 4
 _UNIT_SIZES: dict[Callable[[Any], str], list[float]] = {
     units.count: [1000**power for power in range(7)],
     units.rate: [1000**power for power in range(7)],
+    _bandwidth: [1000**power for power in range(7)],
     units.size: [1024**power for power in range(6)],
     units.duration: [1e-9, 1e-6, 1e-3, 1],
 }
@@ -79,6 +85,8 @@ COLUMNS = {
     "saved_bytes": Column("saved", units.size),
     "activation_bytes": Column("output size", units.size),
     "bytes_moved": Column("moved (est.)", units.size),
+    "flops_per_second": Column("achieved", units.rate),
+    "bytes_per_second": Column("bandwidth", _bandwidth),
     "intensity": Column("FLOPs/byte", "{:,.1f}".format),
 }
 

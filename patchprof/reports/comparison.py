@@ -1,19 +1,21 @@
 """Two profiles side by side."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ..results import changes, names, units
-from ..results.changes import Change
+from ..results.changes import Branch, Change
 from ..results.records import CONVENTIONS
-from . import escaping, html, summary, tables, text
+from . import escaping, pages, summary, tables, text
+from .models import distinct_names
 from .output import encodable, write_whole
 from .profile import Profile, as_profile, suffix_of
-from .remarks import remarks
+from .remarks import notes, shortfall
 
 SUFFIXES = (".txt", ".md", ".html")
 _MOST_ON_SCREEN = 12
+_NEARLY_ALL = 0.9
 
 
 class _Section(NamedTuple):
@@ -25,11 +27,15 @@ class _Section(NamedTuple):
 class Comparison:
     """What was added, removed or changed, largest first. `patchprof.compare` makes one."""
 
-    def __init__(self, old: Profile, new: Profile, convention: str) -> None:
+    def __init__(
+        self, old: Profile, new: Profile, convention: str, labels: Sequence[str] | None = None
+    ) -> None:
         self.old, self.new = old, new
+        self._labels = labels or [summary.title(old), summary.title(new)]
         self.convention = names.check("convention", convention, CONVENTIONS)
         self.modules = changes.module_changes(old, new, convention)
         self.operators = changes.operator_changes(old, new, convention)
+        self._roots = changes.branch_changes(old, new, convention)
 
     def report(self, *, most: int | None = _MOST_ON_SCREEN) -> str:
         """Text, with at `most` that many modules and operators."""
@@ -45,8 +51,20 @@ class Comparison:
         return "\n".join([heading, *blocks, *notes])
 
     def html(self) -> str:
-        parts = {"heading": self._heading(), "sections": self._sections(None)}
-        return html.page("comparison.html", remarks=self._remarks(), **parts)
+        """One page that needs no network."""
+        return pages.page(
+            "comparison.html",
+            sides=[
+                (label, summary.title(profile), summary.setting(profile, self.convention))
+                for label, profile in zip(self._labels, (self.old, self.new), strict=True)
+            ],
+            notes=self._sameness() + self._by_side(notes),
+            warnings=self._by_side(shortfall),
+            totals=self._totals(),
+            branches=list(_flattened(self._roots, _opened(self._roots))),
+            operators=self.operators,
+            signed=_signed,
+        )
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write ``.txt``, ``.md`` or ``.html``, with every change."""
@@ -57,23 +75,30 @@ class Comparison:
         return encodable(self.report())
 
     def _repr_html_(self) -> str:
-        return html.framed(self.html())
+        return pages.framed(self.html())
 
     def _heading(self) -> str:
-        old, new = summary.title(self.old), summary.title(self.new)
+        old, new = self._labels
         subject = old if old == new else f"{old} -> {new}"
         return f'{subject}: what changed. FLOPs convention: "{self.convention}".'
 
     def _remarks(self) -> list[str]:
-        lines = [] if self.modules or self.operators else ["No module or operator differs in cost."]
-        for side, profile in (("Old", self.old), ("New", self.new)):
-            if profile.uncounted or profile.notes:
-                lines += [f"{side}: {line.strip()}" for line in remarks(profile)]
-        return lines
+        return self._sameness() + self._by_side(notes) + self._by_side(shortfall)
+
+    def _sameness(self) -> list[str]:
+        return [] if self.modules or self.operators else ["No module or operator differs in cost."]
+
+    def _by_side(self, say: Callable[[Profile], list[str]]) -> list[str]:
+        old, new = say(self.old), say(self.new)
+        return [
+            *(f"{'Both' if line in new else 'Old'}: {line.strip()}" for line in old),
+            *(f"New: {line.strip()}" for line in new if line not in old),
+        ]
 
     def _sections(self, most: int | None) -> list[_Section]:
         sections = [
             self._totals(),
+            _listing("module (with children)", _parts(self._roots), ("params", "bytes"), most),
             _listing("module (own cost)", self.modules, ("params", "bytes"), most),
             _listing("operator", self.operators, ("macs", "uncounted"), most),
         ]
@@ -125,7 +150,39 @@ def _listing(
     return _Section(titles, cells, [True, True] + [False] * (len(titles) - 2))
 
 
-def _signed(difference: float, show: Callable[[Any], str]) -> str:
+def _opened(roots: list[Branch]) -> list[Branch]:
+    """The chain of parents that hold nearly all of the change, and so do not say where it is."""
+    chain, level = [], roots
+    while level and level[0].children and level[0].change.status == changes.CHANGED:
+        sizes = [abs(branch.change.delta.flops) for branch in level]
+        if sizes[0] < _NEARLY_ALL * sum(sizes):
+            break
+        chain.append(level[0])
+        level = level[0].children
+    return chain
+
+
+def _parts(roots: list[Branch]) -> list[Change]:
+    """The branches among which the change divides. Empty if each is just one module."""
+    chain = _opened(roots)
+    levels = [roots[bool(chain) :], *(b.children[b is not chain[-1] :] for b in chain)]
+    parts = [branch for level in reversed(levels) for branch in level]
+    is_rolled_up = any(b.children and b.change.status == changes.CHANGED for b in parts)
+    ranked = sorted(parts, key=lambda branch: -abs(branch.change.delta.flops))
+    return [branch.change for branch in ranked] if is_rolled_up else []
+
+
+def _flattened(roots: list[Branch], chain: list[Branch]) -> Iterator[dict[str, Any]]:
+    opened = {branch.change.name for branch in chain}
+    pending = [(root, 0, True) for root in reversed(roots)]
+    while pending:
+        (change, children), depth, is_shown = pending.pop()
+        is_open = change.name in opened if children else None
+        yield {"change": change, "depth": depth, "is_shown": is_shown, "is_open": is_open}
+        pending += [(child, depth + 1, bool(is_open)) for child in reversed(children)]
+
+
+def _signed(difference: float, show: Callable[[Any], str] = units.count) -> str:
     return ("+" if difference > 0 else "-") + show(abs(difference)) if difference else "0"
 
 
@@ -140,4 +197,7 @@ def compare(
     convention: str = "all",
 ) -> Comparison:
     """What changed between two profiles, or two saved ones."""
-    return Comparison(as_profile(old), as_profile(new), convention)
+    profiles = as_profile(old), as_profile(new)
+    are_saved = not (isinstance(old, Profile) and isinstance(new, Profile))
+    labels = distinct_names((old, new), profiles) if are_saved else None
+    return Comparison(*profiles, convention, labels)

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from ..results import names
-from . import html, tables, text
+from . import pages, tables, text
 from .columns import Column
 from .escaping import printable
 from .output import encodable, write_whole
@@ -60,7 +60,7 @@ class Listing:
             for key, column in columns.items()
             if column.is_amount
         }
-        return html.page("listing.html", listing=self, columns=columns, largest=largest)
+        return pages.page("listing.html", listing=self, columns=columns, largest=largest)
 
     def save(self, path: str | os.PathLike[str], *, paper: bool | None = None) -> None:
         """Write ``.txt``, ``.html``, ``.csv``, ``.md``, ``.rst`` or ``.tex``."""
@@ -74,7 +74,7 @@ class Listing:
         return encodable(self.report())
 
     def _repr_html_(self) -> str:
-        return html.framed(self.html())
+        return pages.framed(self.html())
 
     def _filled(self) -> dict[str, Column]:
         used = {key for line in self.lines for key, value in line.items() if value is not None}

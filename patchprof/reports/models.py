@@ -49,7 +49,7 @@ def table(
     keys = ["model", *(names.check("column", key.strip(), _COLUMNS) for key in chosen)]
     said = {name: notes(profile) + _circumstances(profile) for name, profile in named.items()}
     return Listing(
-        f'{len(named)} model{"s" * (len(named) > 1)}. FLOPs convention: "{convention}".',
+        f"The cost of {len(named)} model{'s' * (len(named) > 1)}",
         {key: _COLUMNS[key] for key in keys},
         lines,
         notes=[*_definitions(convention, keys), *_once_each(said)],

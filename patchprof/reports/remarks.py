@@ -6,6 +6,7 @@ from ..results.measurements import Measurements
 from .escaping import printable
 
 _MOST_LISTED = 5
+ADVICE = "    To price it: "
 NOTHING_UNCOUNTED = "Uncounted: nothing."
 
 
@@ -39,7 +40,7 @@ def shortfall(
         where = f"{first} and {len(others):,} more" if others else first
         lines.append(f"  {op} x{number:,}, in {where}: {profile.operators[op].reason}")
         if advice := profile.operators[op].advice:
-            lines.append(f"    To price it: {advice}")
+            lines.append(ADVICE + advice)
     if len(calls) > len(listed):
         lines.append(f"  and {len(calls) - len(listed)} more, in the profile's .uncounted")
     if not any(profile.operators[op].advice for op, _ in listed):

@@ -8,9 +8,9 @@ from typing import Any
 from ..results import devices, names, roofline
 from ..results.devices import Peaks
 from ..results.measurements import Measurements
-from .folding import Tree
-
-Line = dict[str, Any]
+from .folding import Line, Tree, preorder
+from .opening import best_lines
+from .readable import is_summary, rows_for_readers
 
 _DEFAULT_COLUMNS = {
     "module": "module type calls params macs flops flops_share seconds seconds_share saved_bytes",
@@ -18,6 +18,19 @@ _DEFAULT_COLUMNS = {
     "operator": "operator kind calls macs flops flops_share bytes_moved",
     "parameter": "parameter shape params macs flops tied_to",
     "call": "module phase op input_shapes output_shapes dtype macs flops",
+}
+_SUMMARY_COLUMNS = "module type input_shapes output_shapes params macs flops flops_share"
+_SPEEDS = "calls flops flops_share seconds seconds_share flops_per_second bytes_per_second"
+_BENCHMARK_COLUMNS = {
+    "module": f"module type {_SPEEDS}",
+    "type": f"type modules {_SPEEDS}",
+    "operator": f"operator kind {_SPEEDS}",
+}
+_TIMES = ("seconds", "seconds_share", "flops_per_second", "bytes_per_second")
+_HOW_TO_TRACK = {
+    **dict.fromkeys(("saved_bytes", "activation_bytes"), "profile(model, memory=True)"),
+    **dict.fromkeys(("input_shapes", "output_shapes"), "summary(model, batch)"),
+    **dict.fromkeys(_TIMES, "benchmark(step, model), on real tensors"),
 }
 
 
@@ -45,42 +58,72 @@ class Selection:
     def peaks(self, profile: Measurements) -> Peaks | None:
         return None if self.device is None else devices.peaks_for(profile, self.device)
 
-    def lines(self, profile: Measurements, most: int | None = None) -> list[Line]:
-        """The lines to show, at `most` that many. A tree's have a ``label`` and a ``depth``."""
-        rows = profile.rows(self.by, phase=self.phase, convention=self.convention)
+    def lines(
+        self, profile: Measurements, most: int | None = None, *, adding_up: bool = False
+    ) -> list[Line]:
+        """The lines to show, at `most` that many. A tree's have a ``label`` and a ``depth``.
+
+        With `adding_up`, a scope's line has only its own work, so the roots add up to the whole.
+        """
         if self.by == "call" and not profile.calls:
             raise ValueError("this profile lists no calls; make it with profile(calls=True)")
-        order, keep = self._order(rows), self._matching(rows)
-        if self.by == "module":
-            lines = Tree(profile, rows, self.fold, keep, order).lines(self.depth, most)
+        if self.by == "module" and not adding_up:
+            rows = rows_for_readers(profile, self.phase, self.convention)
         else:
+            rows = profile.rows(self.by, phase=self.phase, convention=self.convention)
+        derive = self._derivation(profile)
+        for row in rows:
+            derive(row)
+        order, keep = self._order(rows), self._matching(rows)
+        if self.by != "module":
             lines = [row for index, row in enumerate(rows) if keep is None or index in keep]
-            lines = sorted(lines, key=order) if order else lines
-        self._add_derived(profile, lines)
-        return lines
+            return sorted(lines, key=order) if order else lines
+        tree = Tree(profile, rows, self.fold, keep, order, derive)
+        if most is None or self.depth is not None or keep is not None:
+            return [group.line for group in preorder(tree.opened(self.depth))]
+        return best_lines(tree, most, self.sort)
 
-    def keys(self, lines: list[Line]) -> list[str]:
+    def keys(self, profile: Measurements, lines: list[Line]) -> list[str]:
         """The columns to show. By default, those with nothing in them are left out."""
         if self.columns is None:
-            wanted = _DEFAULT_COLUMNS[self.by].split()
+            wanted = self._usual_columns(profile).split()
             if self.device is not None and lines and "bound" in lines[0]:
-                wanted = [key for key in wanted if key != "seconds_share"] + ["intensity", "bound"]
+                added = ["bound"] if profile.timing else ["intensity", "bound"]
+                wanted = [key for key in wanted if key != "seconds_share"] + added
             filled = [key for key in wanted if any(_says_something(key, line) for line in lines)]
             return filled or wanted
         chosen = self.columns.split(",") if isinstance(self.columns, str) else self.columns
         known = [key for key in lines[0] if key != "label"] if lines else chosen
-        name = _DEFAULT_COLUMNS[self.by].split()[0]
-        return list(
-            dict.fromkeys([name, *(names.check("column", k.strip(), known) for k in chosen)])
-        )
+        keys = [names.check("column", key.strip(), known) for key in chosen]
+        for key in keys:
+            self._check_tracked(key, lines)
+        return list(dict.fromkeys([_DEFAULT_COLUMNS[self.by].split()[0], *keys]))
+
+    def _usual_columns(self, profile: Measurements) -> str:
+        if profile.timing and self.by in _BENCHMARK_COLUMNS:
+            return _BENCHMARK_COLUMNS[self.by]
+        if self.by == "module" and is_summary(profile):
+            return _SUMMARY_COLUMNS
+        return _DEFAULT_COLUMNS[self.by]
+
+    def _check_tracked(self, key: str, lines: list[Line]) -> None:
+        if key == "bound" and self.device is None:
+            raise ValueError('the column "bound" needs a device: add device="H100", or --hardware')
+        source = "seconds" if key in _TIMES else key
+        if key in _HOW_TO_TRACK and lines and all(line.get(source) is None for line in lines):
+            raise ValueError(
+                f"this profile did not track {key!r} by {self.by};"
+                f" make it with patchprof.{_HOW_TO_TRACK[key]}"
+            )
 
     def _order(self, rows: list[Line]) -> Callable[[Line], Any] | None:
         if self.sort is None or not rows:
             return None
         sortable = [key for key in rows[0] if not key.endswith(("shape", "shapes"))]
         key = names.check("sort column", self.sort, sortable)
-        if isinstance(rows[0][key], str):
-            return lambda line: line[key]
+        self._check_tracked(key, rows)
+        if any(isinstance(row[key], str) for row in rows):
+            return lambda line: line[key] or ""
         return lambda line: -(line[key] or 0)
 
     def _matching(self, rows: list[Line]) -> set[int] | None:
@@ -99,17 +142,29 @@ class Selection:
             raise names.unknown("name", self.match, [own[0] for own in texts], "nothing matches it")
         return found
 
-    def _add_derived(self, profile: Measurements, lines: list[Line]) -> None:
+    def _derivation(self, profile: Measurements) -> Callable[[Line], None]:
+        """A function that gives a line the shares and rates that follow from its sums."""
         flops = profile.flops(phase=self.phase, convention=self.convention)
         seconds, peaks = profile.seconds(phase=self.phase), self.peaks(profile)
-        for line in lines:
-            line["flops_share"] = line["flops"] / flops if flops else None
-            if "seconds" in line:
-                line["seconds_share"] = line["seconds"] / seconds if seconds else None
-            if (moved := line.get("bytes_moved")) is not None:
-                line["intensity"] = line["flops"] / moved if moved else None
-                line["bound"] = roofline.bound(line["flops"], moved, peaks) if peaks else None
+
+        def derive(line: Line) -> None:
+            line["flops_share"] = _ratio(line["flops"], flops)
+            if (moved := line.get("bytes_moved")) is None:
+                return
+            spent = line.get("seconds")
+            line["seconds_share"] = _ratio(spent, seconds)
+            line["flops_per_second"] = _ratio(line["flops"] or None, spent)
+            line["bytes_per_second"] = _ratio(moved or None, spent)
+            line["intensity"] = _ratio(line["flops"], moved)
+            line["bound"] = roofline.bound(line["flops"], moved, peaks) if peaks else None
+
+        return derive
+
+
+def _ratio(part: float | None, whole: float | None) -> float | None:
+    return part / whole if part is not None and whole else None
 
 
 def _says_something(key: str, line: Line) -> bool:
-    return bool(line[key]) if key in ("saved_bytes", "tied_to") else line[key] is not None
+    value = line.get(key)
+    return bool(value) if key in ("saved_bytes", "tied_to") else value is not None

@@ -11,6 +11,7 @@ from ..results import names, units
 from ..results.measurements import Measurements
 from . import escaping
 from .columns import COLUMNS, Column
+from .readable import SCOPE_NOTE
 from .remarks import remarks
 from .selection import Line, Selection
 
@@ -19,23 +20,28 @@ _STYLES: dict[str, tuple[str, Callable[[str], str]]] = {
     "rst": ("rst", escaping.rst),
     "latex": ("latex_raw", escaping.latex),
 }
+# These come last in CSV, so that a reader that goes by position finds the others where they were.
+_LATER_COLUMNS = ("input_shapes", "flops_per_second", "bytes_per_second")
 FORMATS = (*_STYLES, "csv")
 
 
 def render(profile: Measurements, format: str, selection: Selection) -> str:
     names.check("table format", format, FORMATS)
-    lines = selection.lines(profile)
+    lines = selection.lines(profile, adding_up=format == "csv")
     if format == "csv":
         every = [key for key in lines[0] if key != "label"] if lines else []
-        return exact_csv(lines, selection.keys(lines) if selection.columns or not lines else every)
-    keys = selection.keys(lines)
+        every.sort(key=lambda key: key in _LATER_COLUMNS)
+        return exact_csv(
+            lines, selection.keys(profile, lines) if selection.columns or not lines else every
+        )
+    keys = selection.keys(profile, lines)
     lines = [line | {keys[0]: line[keys[0]] or "(model)"} for line in lines]
     parts = laid_out({key: COLUMNS[key] for key in keys}, lines, selection.paper)
     text = table(format, *parts, booktabs=selection.paper)
-    if not (profile.uncounted or profile.notes):
-        return text
     # A table travels alone, so what it lacks goes with it.
-    return text + paragraph(format, remarks(profile, None, selection.phase))
+    said = remarks(profile, None, selection.phase) if profile.uncounted or profile.notes else []
+    overlap = [SCOPE_NOTE] if profile.scopes and selection.by == "module" else []
+    return text + paragraph(format, [*overlap, *said])
 
 
 def laid_out(

@@ -9,14 +9,16 @@ from tabulate import tabulate
 
 from ..results import units
 from ..results.measurements import Measurements
-from . import summary
+from . import losses, summary
 from .columns import COLUMNS, cell
 from .escaping import printable
-from .remarks import remarks
+from .readable import SCOPE_NOTE
+from .remarks import ADVICE, NOTHING_UNCOUNTED, notes, shortfall
 from .selection import Line, Selection
+from .tables import laid_out
 
 HEIGHT, WIDTH = 45, 120
-_TOP_OPERATORS = 5
+_TOP_OPERATORS, _TOP_LOSSES, _LEAST_ROOM = 5, 3, 12
 _INDENT = "\ue000"  # tabulate strips spaces; no cell holds this, since it is not printable
 _BOLD, _YELLOW, _PLAIN = "\x1b[1m", "\x1b[33m", "\x1b[0m"
 
@@ -25,30 +27,35 @@ def render(profile: Measurements, selection: Selection, color: bool) -> str:
     heading = f"{summary.title(profile)}: {summary.setting(profile, selection.convention)}"
     head = [*wrapped([heading]), "", *_phases(profile, selection), ""]
     facts = summary.facts(profile, selection.peaks(profile), selection.phase)
-    warnings = wrapped(remarks(profile, None, selection.phase))
-    operators = _operators(profile, selection) if selection.by == "module" else []
-    foot = ["", *operators, *wrapped(facts)]
-    room = max(HEIGHT - len(head) - len(foot) - len(warnings) - 2, 8)
+    foot = [""]
+    if selection.by == "module":
+        foot += [*_operators(profile, selection), *_losses(profile, selection)]
+        facts += [SCOPE_NOTE] if profile.scopes else []
+    foot += wrapped([*facts, *notes(profile)])
+    short = shortfall(profile, None, selection.phase)
+    warnings = wrapped(short or [NOTHING_UNCOUNTED])
+    room = max(HEIGHT - len(head) - len(foot) - len(warnings) - 2, _LEAST_ROOM)
     lines = selection.lines(profile, room)
-    body = _grid(lines, selection.keys(lines))
-    report = head + body + foot + warnings
+    report = head + _grid(lines, selection.keys(profile, lines)) + foot + warnings
     if color:
         ruled = [n - 1 for n, line in enumerate(report) if line.startswith("--") and n]
         for number in (0, *ruled):
             report[number] = _BOLD + report[number] + _PLAIN
-        if len(warnings) > 1:
+        if short:
             report[-len(warnings) :] = [_YELLOW + line + _PLAIN for line in warnings]
     return "\n".join(report)
 
 
 def wrapped(sentences: Sequence[str]) -> list[str]:
     """Lines that never part a number from its unit."""
-    glued = (re.sub(r"(?<=\d) ", "\0", printable(sentence)) for sentence in sentences)
-    return [
-        line.replace("\0", " ")
-        for sentence in glued
-        for line in textwrap.wrap(sentence, WIDTH, subsequent_indent="    ")
-    ]
+    lines = []
+    for sentence in map(printable, sentences):
+        if sentence.startswith(ADVICE):  # code to paste, which a line break could spoil
+            lines.append(sentence)
+        else:
+            glued = re.sub(r"(?<=\d) ", "\0", sentence)
+            lines += textwrap.wrap(glued, WIDTH, subsequent_indent="    ")
+    return [line.replace("\0", " ") for line in lines]
 
 
 def grid(titles: Sequence[str], cells: list[list[str]], is_text: Sequence[bool]) -> list[str]:
@@ -91,7 +98,7 @@ def _shortened(text: str, width: int) -> str:
 
 
 def _grid(lines: list[Line], keys: list[str]) -> list[str]:
-    cells = [[cell(key, line[key]) for key in keys] for line in lines]
+    cells = [[cell(key, line.get(key)) for key in keys] for line in lines]
     for row, line in zip(cells, lines, strict=True):
         if "label" in line:
             row[0] = "  " * min(line["depth"], WIDTH) + (line["label"] or "(model)")
@@ -112,6 +119,15 @@ def _phases(profile: Measurements, selection: Selection) -> list[str]:
 
 
 def _operators(profile: Measurements, selection: Selection) -> list[str]:
-    ranked = replace(selection, by="operator", sort=None, match=None).lines(profile)
-    top = [line for line in ranked[:_TOP_OPERATORS] if line["flops"]]
-    return [*_grid(top, ["operator", "calls", "macs", "flops", "flops_share"]), ""] if top else []
+    lines = replace(selection, by="operator", sort=None, match=None).lines(profile)
+    measure, keys = "flops", "operator calls macs flops flops_share"
+    if any(line.get("seconds") for line in lines):
+        measure = "seconds"
+        keys = "operator calls flops seconds seconds_share flops_per_second bytes_per_second"
+    ranked = sorted((line for line in lines if line[measure]), key=lambda line: -line[measure])
+    return [*_grid(ranked[:_TOP_OPERATORS], keys.split()), ""] if ranked else []
+
+
+def _losses(profile: Measurements, selection: Selection) -> list[str]:
+    lines = losses.losses(profile, selection.device, selection.phase, _TOP_LOSSES)
+    return [*grid(*laid_out(losses.COLUMNS, lines)), ""] if lines else []

@@ -22,6 +22,9 @@ class Figures(NamedTuple):
         return Figures(*(mine + sign * theirs for mine, theirs in zip(self, other, strict=True)))
 
 
+_NONE = Figures()
+
+
 class Change(NamedTuple):
     name: str
     status: str
@@ -31,6 +34,13 @@ class Change(NamedTuple):
     @property
     def delta(self) -> Figures:
         return self.new.plus(self.old, -1)
+
+
+class Branch(NamedTuple):
+    """The change in a module with its children."""
+
+    change: Change
+    children: list["Branch"]  # those in which anything changed, largest first
 
 
 def own_figures(profile: Measurements, convention: str) -> dict[str, Figures]:
@@ -65,6 +75,27 @@ def _merged_under_top(
     return figures
 
 
+def branch_changes(old: Measurements, new: Measurements, convention: str) -> list[Branch]:
+    """The roots of both trees laid over each other, without the branches that are the same."""
+    parents: dict[str, str | None] = {}
+    for rows in (new.modules, old.modules):  # a parent comes before its children
+        for row, parent in zip(rows, parents_of(rows), strict=True):
+            parents.setdefault(row.name, rows[parent].name if parent >= 0 else None)
+    before, after = own_figures(old, convention), own_figures(new, convention)
+    differs = {name for name in parents if before.get(name, _NONE) != after.get(name, _NONE)}
+    below: dict[str | None, list[Branch]] = {}
+    for name, above in reversed(parents.items()):
+        status = ADDED if name not in old else CHANGED if name in new else REMOVED
+        change = Change(name, status, before.get(name, _NONE), after.get(name, _NONE))
+        if name in differs or name in below:
+            children = sorted(reversed(below.pop(name, [])), key=lambda b: _size(b.change))
+            below.setdefault(above, []).append(Branch(change, children))
+        if above is not None:
+            before[above] = before.get(above, _NONE).plus(change.old)
+            after[above] = after.get(above, _NONE).plus(change.new)
+    return sorted(reversed(below.get(None, [])), key=lambda branch: _size(branch.change))
+
+
 def operator_changes(old: Measurements, new: Measurements, convention: str) -> list[Change]:
     before, after = (
         {
@@ -85,4 +116,9 @@ def _changes(before: dict[str, Figures], after: dict[str, Figures]) -> list[Chan
             found.append(
                 Change(name, status, before.get(name, Figures()), after.get(name, Figures()))
             )
-    return sorted(found, key=lambda change: [-abs(difference) for difference in change.delta])
+    return sorted(found, key=_size)
+
+
+def _size(change: Change) -> list[int]:
+    """Sorts the largest first."""
+    return [-abs(difference) for difference in change.delta]

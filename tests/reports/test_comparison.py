@@ -37,4 +37,16 @@ def test_names_stay_text_and_short_totals_are_flagged(tmp_path):
         comparison.save(path := tmp_path / f"diff{suffix}")
         text = path.read_text()
         assert "totals are short" in text and "\x1b" not in text
-        assert suffix == ".txt" or "<script>" not in text
+        assert suffix == ".txt" or "<script>hacked" not in text
+
+
+def test_changes_are_rolled_up_by_parent():
+    def stage(depth):
+        return nn.Sequential(*(nn.Linear(8, 8, bias=False) for _ in range(depth)))
+
+    def stages(*depths):
+        return profile_of(**{f"stage{n}": stage(depth) for n, depth in enumerate(depths)})
+
+    report = patchprof.compare(stages(1, 1, 1), stages(2, 4, 1)).report()
+    lines = report.partition("(with children)")[2].partition("\n\n")[0].splitlines()[2:]
+    assert [line.split()[:5:4] for line in lines] == [["stage1", "+384"], ["stage0", "+128"]]

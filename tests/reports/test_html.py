@@ -1,47 +1,27 @@
-"""The page, in a real Chromium."""
+"""Questions that a reader asks of the page, in a real Chromium, checked against the profile."""
 
-import shutil
+import re
+from dataclasses import replace
 
 import pytest
 import samples
 import torch
 from helpers import run
+from synthetic import scoped, summarized
 from torch import nn
 
 import patchprof
-
-sync_api = pytest.importorskip("playwright.sync_api")
-CHROMIUM = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "chrome"])), None)
-pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="needs chromium on the PATH")
+from patchprof.results import units
 
 
-@pytest.fixture(scope="module")
-def browser():
-    with sync_api.sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=CHROMIUM)
-
-
-@pytest.fixture
-def visit(browser, tmp_path):
-    """Opens a page, and fails the test if the page logs an error or asks for anything."""
-    problems, context = [], browser.new_context(offline=True)
-
-    def open_page(html):
-        (tmp_path / "page.html").write_text(html, encoding="utf-8")
-        page = context.new_page()
-        page.on("pageerror", problems.append)
-        page.on("console", problems.append)
-        page.on("request", lambda r: r.url.endswith("page.html") or problems.append(r.url))
-        page.goto((tmp_path / "page.html").as_uri())
-        return page
-
-    yield open_page
-    context.close()
-    assert problems == []
-
-
-def names(page):
-    return page.locator("#modules tbody td:first-child").evaluate_all("r => r.map(c => c.title)")
+def lines(page, table="modules"):
+    """What can be seen of each line: its name, and its exact figures."""
+    found = page.locator(f"#{table} tbody tr").evaluate_all(
+        """lines => lines.map(line => [line.cells[0].title, Object.fromEntries(
+            [...line.querySelectorAll("[data-key]")].filter(cell => cell.offsetWidth)
+                .map(cell => [cell.dataset.key, cell.title && Number(cell.title)]))])"""
+    )
+    return dict(found)
 
 
 def box(page, name):
@@ -52,78 +32,263 @@ def share(page, name):
     return box(page, name).bounding_box()["width"] / page.locator("#icicle").bounding_box()["width"]
 
 
-def test_the_icicle_follows_the_metric_and_the_phase_and_zooms(visit):
+def dots(page):
+    return page.locator("#roofline circle title").all_text_contents()
+
+
+def test_the_chart_follows_the_measure_and_the_phase(visit):
     p = samples.saved()
     page = visit(p.html())
     assert share(page, "head") == pytest.approx(p.flops("head") / p.flops(), abs=0.005)
-    page.select_option("#metric", "seconds")
+    box(page, "head").hover()
     page.select_option("#phase", "backward")
+    assert f": {units.count(p.flops('head', phase='backward'))}," in page.inner_text("#readout")
+    page.select_option("#metric", "seconds")
     expected = p.seconds("blocks", phase="backward") / p.seconds(phase="backward")
     assert share(page, "blocks") == pytest.approx(expected, abs=0.005)
+    assert units.duration(p.seconds("head", phase="backward")) in page.inner_text("#readout")
+
+
+def test_the_phase_applies_to_the_whole_page(visit):
+    p = samples.saved()
+    page = visit(p.html())
+    page.select_option("#phase", "backward")
+    assert page.inner_text(".totals:visible dd") == units.count(p.flops(phase="backward"))
+    assert lines(page)["Transformer"]["flops"] == p.flops("", phase="backward")
+    operators = lines(page, "operators")
+    assert "linear" not in operators and operators["mm"]["flops"] == p.flops(op="mm")
+    headings = page.locator("h2").all_inner_texts()
+    assert sum("backward" in heading for heading in headings) == 4
+
+
+def test_after_back_the_controls_agree_with_the_figures(visit):
+    p = samples.saved()
+    page = visit(p.html())
+    page.select_option("#phase", "backward")
+    page.fill("#search", "head")
+    visit("<!doctype html><title>Elsewhere</title>").go_back()
+    phase = {"all": None}.get(page.input_value("#phase"), "backward")
+    assert lines(page)["head"]["flops"] == p.flops("head", phase=phase)
+    assert (len(lines(page)) == 1) == bool(page.input_value("#search"))
+
+
+def test_zooming_has_ways_out(visit):
+    page = visit(samples.saved().html())
+    assert page.is_disabled("#zoom-out")
     box(page, "blocks.2").click()
     assert share(page, "blocks.2") > 0.99 and not box(page, "head").count()
+    page.click("h1")  # the chart no longer has the focus
+    page.keyboard.press("Escape")
+    assert share(page, "blocks") > 0.99
+    page.click("#zoom-out")
+    assert share(page, "Transformer") > 0.99
+    page.click("#trail button")
+    assert page.is_disabled("#zoom-out")
 
 
 def test_it_works_by_keyboard(visit):
     page = visit(samples.saved().html())
-    page.focus("#phase")
-    for key in ("Tab", "ArrowDown", "ArrowDown", "ArrowRight", "ArrowLeft", "Enter"):
+    page.focus("#fold")
+    for key in ("Tab", "ArrowDown", "ArrowDown", "ArrowRight", "ArrowLeft"):
         page.keyboard.press(key)
-    assert share(page, "head") > 0.99
-    page.keyboard.press("Escape")
-    assert box(page, "blocks").count()
-    before = names(page)
+    name = page.inner_text("#readout").partition(" (")[0]
+    assert name in ("embed", "head")
+    page.keyboard.press("Enter")
+    assert share(page, name) > 0.99
+    before = lines(page)
     page.locator("#modules button[aria-expanded=false]").first.focus()
     page.keyboard.press("Enter")
-    assert len(names(page)) == len(before) + 3
+    assert len(lines(page)) == len(before) + 3
 
 
-def test_the_table_searches_and_sorts(visit):
-    page = visit(samples.saved().html())
-    page.fill("#search", "gelu")
-    assert names(page) == [f"blocks.{n}.mlp.1" for n in range(4)]
-    page.locator("#modules th button", has_text="FLOPs").first.click()
-    assert names(page)[0] == "blocks.2.mlp.1"
+def test_repeated_blocks_fold_everywhere(visit):
+    p = samples.saved()
+    page = visit(p.html())
+    name, flops = "blocks.0-1,3 ×3", sum(p.flops(f"blocks.{n}") for n in (0, 1, 3))
+    assert lines(page)[name]["flops"] == flops
+    assert share(page, name) == pytest.approx(flops / p.flops(), abs=0.005)
+    assert any("blocks.0-1,3.qkv ×3" in dot for dot in dots(page))
+    page.uncheck("#fold")
+    assert lines(page)["blocks.1"]["flops"] == p.flops("blocks.1") and box(page, "blocks.1").count()
 
 
-def test_a_roof_is_drawn_only_for_a_known_device(visit):
-    for device, roofs in ((None, 0), ("H100", 1)):
-        page = visit(samples.saved().html(device=device))
+def test_totals_by_type_and_the_legend(visit):
+    p = samples.saved()
+    page = visit(p.html())
+    linear = sum(p.flops(row.name) for row in p if row.type == "Linear")
+    assert f"Linear {100 * linear / p.flops():.1f}%" in page.inner_text("#legend")
+    page.click("#views [value=types]")
+    found = lines(page)
+    assert found["Linear"]["flops"] == linear and next(iter(found)) == "Linear"
+    assert sum(line["flops"] for line in found.values()) == p.flops()
+    assert found["(optimizer)"]["flops"] == p.flops(phase="optimizer")
+    assert "(outside) is what ran in no module" in page.inner_text("main")
+
+
+def test_the_leaves_rank_all_layers_by_time(visit):
+    p = samples.saved()
+    page = visit(p.html())
+    page.uncheck("#fold")
+    page.select_option("#metric", "seconds")
+    page.click("#views [value=leaves]")
+    found = lines(page)
+    leaves = [row.name for row in p if row.type and len(list(p.walk(row.name))) == 1]
+    assert [name for name in found if name in leaves] == sorted(leaves, key=p.seconds)[::-1]
+    assert sum(line["seconds"] for line in found.values()) == pytest.approx(p.seconds(), rel=1e-4)
+    assert "blocks.0 (own)" in found
+
+
+def test_memory_agrees_with_the_header_by_use_and_by_module(visit):
+    p = samples.saved()
+    page, memory = visit(p.html()), p.memory()
+    uses = {"weights": memory.trainable, "gradients": memory.gradients, "saved": memory.saved}
+    for use, size in uses.items():
+        assert units.size(size) in page.inner_text(f"#memory tr:has([value={use}])")
+    page.click("#memory [value=gradients]")
+    assert lines(page)["blocks"]["gradients"] == p.memory("blocks").gradients
+    page.select_option("#metric", "memory")
+    held = lines(page)
+    roots = [name for name in held if name in ("Transformer", "(outside)", "(optimizer)")]
+    assert sum(held[name]["memory"] for name in roots) == sum(uses.values())
+    assert units.size(p.peak_bytes) in page.inner_text("#memory-note")
+
+
+def test_search_tells_names_from_types_and_takes_globs(visit):
+    stages = ({f"conv{n}": nn.Conv2d(1, 1, 1) for n in (1, 2, 3)} for _ in range(4))
+    model = nn.ModuleList(map(nn.ModuleDict, stages))
+    with patchprof.profile(model) as p:
+        [layer(torch.ones(1, 4, 4)) for stage in model for layer in stage.values()]
+    page = visit(p.html())
+    page.fill("#search", "conv2")
+    assert list(lines(page)) == [f"{n}.conv2" for n in range(4)]
+    assert "33.3% of FLOPs" in page.inner_text("#found")
+    page.click("#other-matches")
+    assert len(lines(page)) == 12
+    page.fill("#search", "[01].conv*")
+    assert len(lines(page)) == 6
+    for nothing in ("+(", "[9-0]", "\\"):
+        page.fill("#search", nothing)
+        assert not lines(page)
+
+
+def test_a_long_table_is_paged_and_sorting_or_searching_returns_to_its_top(visit):
+    model = nn.Sequential(*(nn.Linear(n, n + 1, device="meta") for n in range(1, 700)))
+    page = visit(run(model, torch.ones(1, device="meta")).html(device="H100"))
+    assert len(lines(page)) == 300
+    page.click("#more")
+    assert len(lines(page)) == 600
+    scroller = page.locator(".scroll").first
+    for act in (lambda: page.click("#modules th [value=flops]"), lambda: page.fill("#search", "9")):
+        scroller.evaluate("box => box.scrollTop = 2000")
+        act()
+        assert scroller.evaluate("box => box.scrollTop") == 0
+    assert next(iter(lines(page))) == "698"
+    assert sum(int(dot.split()[0]) for dot in dots(page)) == 699
+    assert page.locator('#icicle [title*="narrow parts"]').count() == 1
+
+
+def test_every_module_is_on_the_roofline_or_said_not_to_be(visit):
+    p = samples.saved()
+    page = visit(p.html(device="H100"))
+    drawn = sum(int(dot.split()[0]) for dot in dots(page))
+    left_out = sum(map(int, re.findall(r"(\d+) modules? with", page.inner_text("#plotted"))))
+    working = sum(any(work.flops or work.bytes for work in row.work) for row in p)
+    assert drawn + left_out == working + 1  # the optimizer has a row apart
+    assert any("(own work)" in dot for dot in dots(page))
+
+
+def test_a_dot_is_reached_by_pointer_and_keyboard(visit):
+    page = visit(samples.saved().html(device="H100"))
+    last, is_phone = page.locator("#roofline circle").last, page.viewport_size["width"] == 400
+    (last.tap if is_phone else last.click)(force=True)
+    assert page.inner_text("#dot") == dots(page)[-1]
+    page.keyboard.press("ArrowLeft")
+    assert page.inner_text("#dot") == dots(page)[-2]
+
+
+def test_times_are_drawn_only_under_the_roof_of_their_own_device(visit):
+    on_cpu = samples.saved()
+    on_gpu = replace(on_cpu, device="NVIDIA H100 80GB HBM3")
+    for p, device, roofs, axis in (
+        (on_cpu, None, 0, "measured on cpu"),
+        (on_cpu, "H100", 1, "attainable"),
+        (on_gpu, "A100", 1, "attainable"),
+        (on_gpu, "H100", 1, "measured on NVIDIA H100"),
+    ):
+        page = visit(p.html(device=device))
         assert page.locator("#roofline polyline").count() == roofs
-        assert page.locator("#roofline circle").count() > 20
+        assert axis in page.text_content("#roofline")
+        assert ("so they are not drawn" in page.inner_text("main")) == (axis == "attainable")
 
 
-@pytest.mark.parametrize("scheme", ["light", "dark"])
+def test_shapes_and_scopes(visit):
+    assert "3x8" in visit(summarized().html()).inner_text("#modules")
+    p = scoped()
+    assert lines(visit(p.html()))["prefill"]["flops"] == p.flops(within="prefill") > 0
+
+
+@pytest.mark.parametrize("scheme", ["dark", "light"])
 def test_text_stands_out_from_its_background(visit, scheme):
     page = visit(samples.saved().html())
     page.emulate_media(color_scheme=scheme)
 
-    def luminance(selector, part):
-        color = page.locator(selector).first.evaluate(f"e => getComputedStyle(e).{part}")
-        channels = (float(c) / 255 for c in color.partition("(")[2].rstrip(")").split(",")[:3])
-        return 0.05 + sum(w * c**2.2 for w, c in zip((0.21, 0.72, 0.07), channels, strict=True))
+    def luminances(selector, part):
+        colors = page.locator(selector).evaluate_all(f"l => l.map(e => getComputedStyle(e).{part})")
+        for color in set(colors):
+            channels = (float(c) / 255 for c in re.findall(r"[\d.]+", color)[:3])
+            yield 0.05 + sum(w * c**2.2 for w, c in zip((0.21, 0.72, 0.07), channels, strict=True))
 
-    assert (luminance("body", "backgroundColor") > 0.5) == (scheme == "light")
-    for text, ground in (("h1", "body"), (".quiet", "body"), ("#icicle button",) * 2):
-        dark, light = sorted([luminance(text, "color"), luminance(ground, "backgroundColor")])
-        assert light / dark > 4.5
+    assert (next(luminances("body", "backgroundColor")) > 0.5) == (scheme == "light")
+    for text, ground in (("h1, .quiet", "body"), ("#icicle button",) * 2):
+        for ink in list(luminances(text, "color")):
+            for paper in luminances(ground, "backgroundColor"):
+                assert max(ink, paper) / min(ink, paper) > 4.5
 
 
 def test_names_stay_text(visit):
     p = samples.hostile()
-    for html in (p.html(), patchprof.compare(samples.saved(), p).html()):
+    pages = p, patchprof.compare(samples.saved(), p), patchprof.table({samples.HOSTILE[0]: p})
+    for html in (page.html() for page in pages):
         page = visit(html)
         assert page.evaluate("typeof hacked") == "undefined" and not page.locator("img").count()
         assert samples.HOSTILE[0] in page.locator("body").inner_text()
 
 
+def test_a_profile_of_nothing_opens(visit):
+    with patchprof.profile() as p:
+        pass
+    assert "nothing to plot" in visit(p.html()).text_content("#roofline")
+
+
 def test_a_notebook_gets_the_page_in_a_frame(visit):
-    page = visit(samples.saved()._repr_html_())
-    assert page.frame_locator("iframe").locator("h1").inner_text() == "Transformer"
+    frame = visit(samples.saved()._repr_html_()).frame_locator("iframe")
+    assert frame.locator("#modules tbody td").first.inner_text().startswith("Transformer")
 
 
-def test_a_long_table_is_drawn_a_page_at_a_time(visit):
-    page = visit(run(nn.Sequential(*(nn.ReLU() for _ in range(1000))), torch.ones(2)).html())
-    assert len(names(page)) == 300
-    page.click("#more")
-    assert len(names(page)) == 600
+def stages(*depths):
+    layers = (nn.Sequential(*(nn.Linear(8, 8, bias=False) for _ in range(n))) for n in depths)
+    return run(nn.Sequential(*layers), torch.ones(8))
+
+
+def test_the_comparison_names_its_sides_and_rolls_changes_up(visit, tmp_path):
+    (tmp_path := tmp_path / "saved").mkdir()
+    stages(1, 1, 3).save(old := tmp_path / "shallow.json")
+    stages(2, 5, 1).save(new := tmp_path / "deep.json")
+    page = visit(patchprof.compare(old, new).html())
+    assert page.inner_text("h1") == "shallow → deep"
+    changes = page.locator("#modules tbody tr:visible").evaluate_all(
+        """lines => lines.map(line => [line.cells[0].title, +line.querySelector(".change").title,
+            line.querySelector(".bar span").getBoundingClientRect().width])"""
+    )
+    expected = [("(model)", 3), ("1", 4), ("2", -2), ("0", 1)]
+    assert [(name, flops / 128) for name, flops, _ in changes] == expected
+    assert changes[1][2] == pytest.approx(2 * changes[2][2], rel=0.05)
+    page.click("#modules [title='1'] button")
+    assert page.locator("#modules tbody tr:visible").count() == 4 + 4
+    assert not page.locator(".warning").count()
+
+
+def test_several_models_show_every_figure(visit):
+    models = {"one": stages(1), "twenty": stages(20)}
+    text = visit(patchprof.table(models).html()).inner_text("table")
+    assert all(units.count(f) in text for p in models.values() for f in (p.macs(), p.params()))

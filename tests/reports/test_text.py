@@ -1,13 +1,18 @@
 import io
 import re
 import sys
+from collections import OrderedDict
+from dataclasses import replace
 
 import pytest
 import samples
 import torch
-from helpers import run
+from helpers import Custom, batch, run, square
 from samples import Transformer, step
+from synthetic import benchmarked, profile_of, row, scoped
 from torch import nn
+
+from patchprof.results.records import Operator, Work
 
 
 def tree_of(report):
@@ -90,3 +95,81 @@ def test_names_cannot_steer_a_terminal_or_break_an_ascii_one(monkeypatch):
     text = console.buffer.getvalue().decode()
     assert r"\x1b[2Jtwo\nlines" in text and r"\u6a21" in text
     assert text.replace("\n", "").isprintable()
+
+
+def line_of(report, name):
+    return next(line for line in report.splitlines() if line.split()[:1] == [name])
+
+
+def named(**layers):
+    return nn.Sequential(OrderedDict(layers))
+
+
+def test_idle_layers_give_way_to_the_costliest_branch():
+    def idle():
+        return {f"idle_{letter}": nn.Identity() for letter in "abcdefghijklmnopqrstuvwxyz"}
+
+    model = named(**idle(), cheap=nn.Linear(8, 8), branch=named(**idle(), deep=nn.Linear(8, 99)))
+    report = str(run(model.to("meta"), torch.ones(8, device="meta")))
+    assert tree_of(report) == ["(model)", "cheap", "branch", "deep", *["... 26 more"] * 2]
+
+
+def test_a_costly_leaf_is_shown_before_a_cheap_branch_is_opened():
+    cheap = named(**{f"part_{chr(97 + n)}": nn.Linear(8, 8) for n in range(26)})
+    costly = named(head=named(**{key: nn.Linear(8, 8) for key in "abcde"}, last=nn.Linear(8, 900)))
+    report = str(run(named(cheap=cheap, costly=costly).to("meta"), torch.ones(8, device="meta")))
+    assert_one_screen(report)
+    assert "last" in tree_of(report)
+
+
+def test_a_long_type_keeps_its_start():
+    model = type("ConditionalDetr" + "Very" * 20 + "ForObjectDetection", (nn.Linear,), {})(4, 4)
+    assert "ConditionalDetr" in line_of(str(run(model, torch.ones(4))), "(model)")
+
+
+def test_only_a_module_that_did_not_run_has_no_calls():
+    model = Custom(lambda m, x: m.used[0](x), used=nn.ModuleList([square()]), unused=square())
+    report = run(model, batch()).report(columns=["calls"])
+    assert line_of(report, "used").split() == ["used"]
+    assert line_of(report, "unused").split() == ["unused", "0"]
+
+
+def test_time_outside_the_model_has_a_row():
+    p = profile_of(row("", 3.0), row("(outside)", 1.0, type="", role="outside"))
+    assert line_of(str(p), "(outside)").endswith("25.0%")
+
+
+@pytest.mark.parametrize(
+    "options, way",
+    [
+        ({"columns": ["saved_bytes"]}, "memory=True"),
+        ({"sort": "saved_bytes"}, "memory=True"),
+        ({"columns": ["output_shapes"]}, "summary"),
+        ({"columns": ["bound"]}, "device="),
+    ],
+)
+def test_a_column_that_was_not_tracked_says_how_to_get_it(options, way):
+    with pytest.raises(ValueError, match=way):
+        run(square(), batch()).report(**options)
+
+
+def test_a_scopes_line_is_all_that_ran_within_it():
+    report = scoped().report(columns=["macs", "seconds"])
+    assert line_of(report, "prefill").split() == ["prefill", "300", "3.5", "s"]
+    assert "overlaps" in report
+    assert "prefill,0\n" in scoped().table("csv", columns=["macs"])  # there the rows add up
+
+
+def test_compiled_code_is_held_against_the_roofline_of_all_that_it_holds():
+    p, peaks = benchmarked()
+    p = replace(p, modules=(p[""], *(child._replace(seconds={}) for child in p.modules[1:])))
+    assert re.search(r"\(model\) +9.5 ms +3 ms +6.5 ms", p.report(device=peaks))
+
+
+def test_uncounted_work_shows_its_place_and_the_rule_to_paste_on_one_line():
+    advice = "patchprof.rule('scan')(lambda out, " + "argument, " * 20 + ": 0)"
+    scan = Work("forward", "scan", 2, 0, 0, 0, 2, "float32")
+    operators = {"scan": Operator("unknown", False, "it has no rule", advice)}
+    report = str(profile_of(row("", 1.0), row("mixer", 1.0, scan), operators=operators))
+    assert "scan x2, in mixer: it has no rule" in report and advice in report
+    assert ".rst" not in report

@@ -1,73 +1,127 @@
 {
-  const chart = byId("icicle"), ROW_HEIGHT = 26, MOST_LEVELS = 12, NARROWEST = 0.002;
-  const top = childrenOf(ALL).length === 1 ? 0 : ALL;
-  const boxes = new Map();
-  let zoomed = top;
+  const chart = byId("icicle"), ROW_HEIGHT = 26, MOST_LEVELS = 12, NARROWEST = 0.003, COLORS = 8;
+  let tree, top, zoomed, pointedAt, boxes;
 
-  const types = [...new Set(data.type)];
-  const hueOf = (row) => (210 + 137.5 * (types.indexOf(data.type[row]) + 1)) % 360; // the golden angle keeps them apart
-  const valueOf = (row) => (row === ALL ? total(byId("metric").value) : column(byId("metric").value)[row]);
-  const describe = (row) =>
-    `${nameOf(row)}${data.type[row] ? ` (${data.type[row]})` : ""}: ` +
-    `${FORMATS[byId("metric").value](valueOf(row))}, ${percent(valueOf(row), valueOf(ALL))}`;
+  // The types that matter most by any measure get the colours, so that no control changes one.
+  const importance = new Map();
+  for (const key of ["flops", "seconds", "memory"]) {
+    const {whole} = modules.figures(key, "all");
+    for (const [kind, value] of modules.byKind(key, "all")) {
+      if (value) importance.set(kind, (importance.get(kind) || 0) + value / whole);
+    }
+  }
+  const colored = [...importance.keys()].sort((a, b) => importance.get(b) - importance.get(a)).slice(0, COLORS);
+  const colorOf = (kind) => (colored.includes(kind) ? `var(--type${colored.indexOf(kind)})` : "var(--other)");
 
-  function box(row, level, left, width) {
-    const text = width * chart.clientWidth > 24 ? (row === zoomed ? nameOf(row) : labelOf(row)) : "";
-    const made = element("button", chart, text, {title: describe(row), "aria-label": describe(row), tabindex: -1});
-    made.style.cssText = `top:${level * ROW_HEIGHT}px;left:${100 * left}%;width:${100 * width}%;--hue:${hueOf(row)}`;
-    Object.assign(made, {row, level});
-    boxes.set(row, made);
-    return made;
+  // A box is a node, or a part of one: its "own" figure, or its children that are too "narrow" to draw.
+  function valueOf({node, part, narrow}) {
+    const {own, total, whole} = tree.figures(measure());
+    if (part) return part === "own" ? own[node] : sum(narrow.map((child) => total[child]));
+    return node === ALL ? whole : total[node];
+  }
+
+  function describe(box) {
+    const {node, part, narrow} = box, {show, title} = MEASURES[measure()];
+    let name = tree.fullName(node) + (tree.type(node) ? ` (${tree.type(node)})` : "");
+    if (part) name = part === "own" ? `Own part of ${name}` : `${plural(narrow.length, "narrow part")} of ${name}`;
+    return `${name}: ${show(valueOf(box))}, ${percent(valueOf(box), valueOf({node: ALL}))} of ${title}`;
+  }
+
+  function place(box, level) {
+    const {node, part, narrow, left, width} = box, isLeaf = part ? part === "own" : !tree.children(node).length;
+    const name = part ? (part === "own" ? "(own)" : `${narrow.length} more`) : node === zoomed ? tree.fullName(node) : tree.label(node);
+    const made = element("button", chart, width * chart.widthNow > 24 ? name : "", {title: describe(box), "aria-label": describe(box), tabindex: -1});
+    made.style.cssText = `top:${level * ROW_HEIGHT}px;left:${100 * left}%;width:${100 * width}%`;
+    if (isLeaf && node !== ALL) made.style.background = colorOf(tree.kind(node));
+    Object.assign(made, {box, level});
+    if (!part) boxes.set(node, made);
+  }
+
+  function boxesUnder({node, part, left, width}) {
+    const children = part ? [] : tree.children(node).filter((child) => valueOf({node: child}));
+    if (part || !tree.children(node).length) return [];
+    // Parallel threads can make the children's time the larger.
+    const scale = width / Math.max(valueOf({node}), sum(children.map((child) => valueOf({node: child}))));
+    const isWide = (box) => valueOf(box) * scale >= NARROWEST;
+    const narrow = children.filter((child) => !isWide({node: child}));
+    const parts = [{node, part: "narrow", narrow}, ...(node === ALL ? [] : [{node, part: "own"}])];
+    return [...children.map((child) => ({node: child})), ...parts].filter(isWide).map((box) => {
+      left += valueOf(box) * scale;
+      return {...box, left: left - valueOf(box) * scale, width: valueOf(box) * scale};
+    });
+  }
+
+  function drawTrail() {
+    const path = [];
+    for (let node = zoomed; node !== top; ) path.unshift((node = tree.parent[node]));
+    byId("trail").replaceChildren();
+    for (const node of path) element("button", byId("trail"), tree.label(node), {class: "link"}).onclick = () => zoom(node);
+    byId("zoom-out").disabled = zoomed === top;
+  }
+
+  function drawLegend() {
+    const sums = tree.byKind(measure()), whole = valueOf({node: ALL});
+    const entries = colored.map((kind) => [kind, sums.get(kind), colorOf(kind)]).sort((a, b) => b[1] - a[1]);
+    const others = sum([...sums].map(([kind, value]) => (colored.includes(kind) ? 0 : value)));
+    byId("legend").replaceChildren();
+    for (const [kind, value, color] of [...entries, ["other types", others, colorOf(null)]]) {
+      if (value > whole / 2000) element("li", byId("legend"), `${kind} ${percent(value, whole)}`, {style: `--color:${color}`});
+    }
+  }
+
+  function readOut(box) {
+    pointedAt = box;
+    byId("readout").textContent = describe(box);
   }
 
   function draw() {
+    if (tree !== currentTree()) {
+      tree = currentTree();
+      top = zoomed = tree.roots.length === 1 ? 0 : ALL;
+      pointedAt = {node: top};
+    }
+    chart.widthNow = chart.clientWidth;
     chart.replaceChildren();
-    boxes.clear();
+    boxes = new Map();
     let level = 0;
-    if (zoomed !== top) box(data.parent[zoomed], level++, 0, 1).className = "above";
-    for (let spans = [[zoomed, 0, 1]]; spans.length && level < MOST_LEVELS; level++) {
-      spans.forEach(([row, left, width]) => box(row, level, left, width));
-      spans = spans.flatMap(([row, left, width]) => {
-        // Tied weights and parallel threads can make the children's sum the larger.
-        const whole = Math.max(valueOf(row), childrenOf(row).reduce((sum, child) => sum + valueOf(child), 0));
-        return childrenOf(row)
-          .map((child) => {
-            const part = whole ? (width * valueOf(child)) / whole : 0;
-            left += part;
-            return [child, left - part, part];
-          })
-          .filter((span) => span[2] >= NARROWEST);
-      });
+    for (let row = [{node: zoomed, left: 0, width: 1}]; row.length && level < MOST_LEVELS; level++) {
+      row.forEach((box) => place(box, level));
+      row = row.flatMap(boxesUnder);
     }
     chart.style.height = level * ROW_HEIGHT + "px";
     boxes.get(zoomed).tabIndex = 0;
+    drawTrail();
+    drawLegend();
+    readOut(pointedAt);
   }
 
-  function zoom(row) {
-    zoomed = row;
+  function zoom(node) {
+    const hadFocus = chart.closest("section").contains(document.activeElement);
+    zoomed = node;
+    pointedAt = {node};
     draw();
-    boxes.get(row).focus();
+    if (hadFocus) boxes.get(node).focus({preventScroll: true});
   }
+  const zoomOut = () => zoomed !== top && zoom(tree.parent[zoomed]);
 
-  const readOut = ({target}) => target.title && (byId("readout").textContent = target.title);
-  chart.addEventListener("mouseover", readOut);
-  chart.addEventListener("focusin", readOut);
-  chart.addEventListener("click", ({target}) => target.title && zoom(target.row));
+  for (const event of ["mousemove", "focusin"]) chart.addEventListener(event, ({target}) => target.box && readOut(target.box));
+  chart.addEventListener("click", ({target: {box}}) => box && (box.part === "own" ? readOut(box) : zoom(box.node)));
   chart.addEventListener("keydown", (event) => {
-    const here = event.target;
+    const here = event.target, {node, part} = here.box;
     const beside = (other) => (other?.level === here.level ? other : here);
     const next = {
       ArrowLeft: beside(here.previousSibling),
       ArrowRight: beside(here.nextSibling),
-      ArrowUp: boxes.get(data.parent[here.row]) || here,
-      ArrowDown: childrenOf(here.row).map((child) => boxes.get(child)).find(Boolean) || here,
+      ArrowUp: boxes.get(part ? node : tree.parent[node]) || here,
+      ArrowDown: (!part && tree.children(node).map((child) => boxes.get(child)).find(Boolean)) || here,
     }[event.key];
     if (next) {
       event.preventDefault();
       next.focus();
-    } else if (event.key === "Escape" && zoomed !== top) {
-      zoom(data.parent[zoomed]);
     }
   });
-  drawNowAndOn(draw, "metric", "phase");
+  byId("zoom-out").addEventListener("click", zoomOut);
+  document.addEventListener("keydown", ({key}) => key === "Escape" && zoomOut());
+  addEventListener("resize", () => chart.widthNow !== chart.clientWidth && draw());
+  painters.push(draw);
 }

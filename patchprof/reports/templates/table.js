@@ -1,88 +1,169 @@
 {
-  const PAGE = 300; // rows are drawn a page at a time, so that a huge model opens at once
-  const head = byId("modules").tHead.rows[0], body = byId("modules").tBodies[0];
-  const columns = {name: "module", type: "type", calls: "calls", params: "params", macs: "MACs", flops: "FLOPs", share: "of FLOPs", seconds: "time", memory: "memory"};
-  if (!data.timed) delete columns.seconds;
-  const isText = (key) => key === "name" || key === "type";
-  const collator = new Intl.Collator("en", {numeric: true});
-  const open = new Set(childrenOf(ALL));
-  let sortKey = null, direction = 1, limit = PAGE;
-  // A wrapper with few children says little, so the costliest one starts open.
-  const costliest = (rows) => rows.reduce((best, row) => (column("flops")[row] > column("flops")[best] ? row : best));
-  for (let row = 0; childrenOf(row).length && childrenOf(row).length < 6 && open.size < 8; ) {
-    open.add((row = costliest(childrenOf(row))));
+  const PAGE = 300; // lines are drawn a page at a time, so that a huge model opens at once
+  const FIRST_SCREEN = 16;
+  const HINTS = {
+    tree: "Each line includes its children. Sorting orders siblings; Leaves ranks all layers.",
+    leaves: "Every layer, and what a parent does itself, so the lines add up to the whole.",
+    types: "Each type's own work, so the lines add up to the whole.",
+  };
+  const grid = new Grid("modules", draw), opened = new Map();
+  let view = "tree", limit = PAGE, prefersTypes = false, drawnMeasure = measure();
+
+  function lineOf(tree, node, part = "total") {
+    const rows = tree.members[node], isOwn = part === "own" && tree.children(node).length > 0;
+    function get(key) {
+      if (key === "type") return tree.type(node);
+      if (key in data.shapes) return data.shapes[key][rows[0]];
+      if (key === "calls") return data.calls[rows[0]] === null ? null : sum(rows.map((row) => data.calls[row]));
+      if (part === "own") return tree.figures(key).own[node];
+      return key === "params" ? tree.paramsWithTied[node] : tree.within(node, key) ?? tree.figures(key).total[node];
+    }
+    return {node, get, name: tree.fullName(node) + (isOwn ? " (own)" : ""), isRated: !isOwn || tree.hasOwnTime(node)};
   }
 
-  function sorted(rows) {
-    if (!sortKey) return rows;
-    const values = column(sortKey === "share" ? "flops" : sortKey);
-    const compare = isText(sortKey) ? collator.compare : (a, b) => a - b;
-    return [...rows].sort((a, b) => direction * compare(values[a], values[b]));
+  // The costliest branches start open, until the first screen is full.
+  function openNodes(tree) {
+    if (opened.has(tree)) return opened.get(tree);
+    const open = new Set(), {total, whole} = tree.figures("flops", "all");
+    let waiting = [...tree.roots];
+    for (let shown = waiting.length; waiting.length && shown < FIRST_SCREEN; ) {
+      const node = waiting.reduce((best, other) => (total[other] > total[best] ? other : best));
+      if (open.size && total[node] < whole / 10) break;
+      open.add(node);
+      shown += tree.children(node).length;
+      waiting = waiting.filter((other) => other !== node).concat(tree.children(node));
+    }
+    return opened.set(tree, open).get(tree);
   }
 
-  function openRows() {
-    const listed = [], pending = [[ALL, -1]];
+  function treeLines(tree) {
+    const under = (node, depth) => grid.sorted(tree.children(node).map((child) => ({...lineOf(tree, child), depth}))).reverse();
+    const lines = [], pending = under(ALL, 0);
     while (pending.length) {
-      const [row, depth] = pending.pop();
-      if (row !== ALL) listed.push([row, depth]);
-      if (row === ALL || open.has(row)) {
-        [...sorted(childrenOf(row))].reverse().forEach((child) => pending.push([child, depth + 1]));
-      }
+      const line = pending.pop();
+      lines.push(line);
+      if (openNodes(tree).has(line.node)) for (const child of under(line.node, line.depth + 1)) pending.push(child);
     }
-    return listed;
+    return lines;
   }
 
-  function matchingRows(query) {
-    const matches = (row) => (data.name[row] + "\n" + data.type[row]).toLowerCase().includes(query);
-    return sorted([...data.name.keys()].filter(matches)).map((row) => [row, null]);
+  function leafLines(tree) {
+    const owns = ["flops", "seconds", "memory", "uncounted"].map((key) => tree.figures(key).own);
+    const listed = tree.nodes.filter((node) => !tree.children(node).length || owns.some((own) => own[node]));
+    return listed.map((node) => lineOf(tree, node, "own"));
   }
 
-  function nameCell(line, row, depth) {
-    const cell = element("td", line, "", {class: "text", title: nameOf(row)});
-    cell.style.paddingLeft = 8 + 16 * Math.min(depth, 30) + "px";
-    if (depth === null || !childrenOf(row).length) {
-      element("span", cell, depth === null ? nameOf(row) : labelOf(row), {class: "leaf"});
-      return;
+  function typeLines() {
+    const kinds = new Map(), sums = {};
+    for (const node of modules.nodes) {
+      if (!kinds.has(modules.kind(node))) kinds.set(modules.kind(node), []);
+      kinds.get(modules.kind(node)).push(node);
     }
-    const toggle = element("button", cell, labelOf(row), {"aria-expanded": open.has(row), id: "row" + row});
-    toggle.addEventListener("click", () => {
-      if (!open.delete(row)) open.add(row);
-      draw();
-      byId("row" + row).focus();
+    return [...kinds].map(([name, rows]) => {
+      const counts = {modules: rows.length, calls: sum(rows.map((row) => data.calls[row])) || null};
+      const get = (key) => (key in counts ? counts[key] : (sums[key] ||= modules.byKind(key)).get(name));
+      return {name, get, isRated: rows.every((row) => !modules.children(row).length || modules.hasOwnTime(row))};
     });
+  }
+
+  // As in the text report: the text holds the query, or fits it as a glob. Case is ignored.
+  function matcher(query) {
+    const pattern = query.replace(/\[!?[^\]]+\]|\*+|[?.+^${}()|\\[\]]/g, (mark) => {
+      if (mark[0] === "*") return ".*";
+      if (mark.length > 1) return mark.replace(/[\\^]/g, "\\$&").replace("[!", "[^");
+      return mark === "?" ? "." : "\\" + mark;
+    });
+    let glob = null;
+    try {
+      glob = new RegExp(`^${pattern}$`, "i");
+    } catch {} // a range that runs backwards, such as [9-0], fits nothing
+    return (text) => text.toLowerCase().includes(query.toLowerCase()) || glob?.test(text);
+  }
+
+  // Names come first, or "conv2" would find every Conv2d. The matches by type are a click away.
+  function search(query) {
+    const fits = matcher(query);
+    const found = {name: modules.nodes.filter((row) => fits(modules.name[row])), type: modules.nodes.filter((row) => fits(data.type[row]))};
+    const [by, other] = found.type.length && (prefersTypes || !found.name.length) ? ["type", "name"] : ["name", "type"];
+    const isInside = modules.nodes.map(() => false), matched = new Set(found[by]);
+    for (const row of modules.nodes) isInside[row] = matched.has(modules.parent[row]) || Boolean(isInside[modules.parent[row]]);
+    const {total, whole} = modules.figures(measure()), {show, title} = MEASURES[measure()];
+    const together = sum(found[by].map((row) => (isInside[row] ? 0 : total[row])));
+    byId("found").textContent = matched.size
+      ? `${plural(matched.size, "module")} by ${by}: ${show(together)}, ${percent(together, whole)} of ${title}.`
+      : "No name or type matches.";
+    Object.assign(byId("other-matches"), {hidden: !found[other].length, textContent: `Show ${found[other].length} by ${other}`});
+    return found[by].map((row) => lineOf(modules, row));
+  }
+
+  function columnKeys(isTypes) {
+    const first = isTypes ? ["modules"] : ["type"], shapes = isTypes ? [] : Object.keys(data.shapes);
+    if (isMemory(measure())) return [...first, ...(data.isSummary ? shapes : shapes.slice(-1)), ...data.uses, "memory"];
+    const times = data.timed ? ["seconds", ...SPEEDS] : [];
+    return [...first, ...(data.isSummary ? shapes : []), "calls", "params", "macs", "flops", ...times];
+  }
+
+  function drawBranch(cell, {node, depth}) {
+    const tree = currentTree(), open = openNodes(tree);
+    cell.style.setProperty("--depth", depth);
+    if (!tree.children(node).length) return element("span", cell, tree.label(node), {class: "leaf"});
+    element("button", cell, tree.label(node), {"aria-expanded": open.has(node), id: "node" + node}).onclick = () => {
+      if (!open.delete(node)) open.add(node);
+      draw();
+      byId("node" + node).focus();
+    };
   }
 
   function draw() {
-    const query = byId("search").value.trim().toLowerCase(), flops = total("flops");
-    const listed = query ? matchingRows(query) : openRows();
-    body.replaceChildren();
-    for (const [row, depth] of listed.slice(0, limit)) {
-      const line = element("tr", body, ""), share = percent(column("flops")[row], flops);
-      for (const key of Object.keys(columns)) {
-        if (key === "name") nameCell(line, row, depth);
-        else if (key === "type") element("td", line, data.type[row], {class: "text quiet"});
-        else if (key === "share") element("td", line, share, {class: "share", style: "--share:" + share});
-        else element("td", line, FORMATS[key](column(key)[row]), {title: column(key)[row]});
-      }
-    }
-    byId("found").textContent = query ? listed.length + " found" : "";
-    byId("more").hidden = listed.length <= limit;
-    byId("more").textContent = `Show more (${listed.length - limit} left)`;
+    const query = byId("search").value.trim(), shown = query ? "found" : view, tree = currentTree();
+    if (drawnMeasure !== measure()) [drawnMeasure, grid.sortKey] = [measure(), null];
+    const usualKey = view === "tree" ? null : measure();
+    grid.setColumns(shown === "types" ? "type" : "module", columnKeys(shown === "types"), measure(), usualKey);
+    byId("found").textContent = HINTS[view];
+    byId("other-matches").hidden = true;
+    const list = {found: () => search(query), leaves: () => leafLines(tree), types: typeLines}[shown];
+    const lines = list ? grid.sorted(list(), usualKey) : treeLines(tree);
+    grid.fill(lines.slice(0, limit), tree.figures(measure()).whole, list ? undefined : drawBranch);
+    Object.assign(byId("more"), {hidden: lines.length <= limit, textContent: `Show more (${lines.length - limit} left)`});
+    for (const button of byId("views").children) button.setAttribute("aria-pressed", button.value === shown);
   }
 
-  for (const [key, title] of Object.entries(columns)) {
-    const cell = element("th", head, "", {class: isText(key) ? "text" : "", scope: "col"});
-    element("button", cell, title).addEventListener("click", () => {
-      direction = sortKey === key ? -direction : isText(key) ? 1 : -1;
-      sortKey = key;
-      [...head.cells].forEach((other) => other.removeAttribute("aria-sort"));
-      cell.setAttribute("aria-sort", direction > 0 ? "ascending" : "descending");
-      draw();
-    });
+  function startOver() {
+    limit = PAGE;
+    draw();
+    grid.toTop();
   }
+
+  byId("views").addEventListener("click", ({target}) => {
+    if (!target.value) return;
+    [view, byId("search").value] = [target.value, ""];
+    startOver();
+  });
+  byId("search").addEventListener("input", () => {
+    prefersTypes = false;
+    startOver();
+  });
+  byId("other-matches").addEventListener("click", () => {
+    prefersTypes = !prefersTypes;
+    startOver();
+  });
   byId("more").addEventListener("click", () => {
     limit *= 2;
     draw();
   });
-  drawNowAndOn(draw, "search", "phase");
+  painters.push(draw);
+}
+
+{
+  const grid = new Grid("operators", draw);
+  const isTimed = data.operators.all.some((operator) => operator.seconds);
+
+  function draw() {
+    const keys = isTimed ? ["calls", "macs", "flops", "seconds", ...SPEEDS] : ["calls", "macs", "flops"];
+    const main = keys.includes(measure()) ? measure() : "flops";
+    const lines = data.operators[phase()].map((operator) => ({name: operator.name, get: (key) => operator[key]}));
+    grid.setColumns("operator", keys.filter((key) => !isTimed || key !== "macs" || key === main), main, main);
+    grid.fill(grid.sorted(lines, main), modules.figures(main).whole);
+  }
+  painters.push(draw);
 }

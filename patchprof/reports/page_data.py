@@ -1,0 +1,158 @@
+"""What a page's script reads: columns of each row's own figures, which the script adds up."""
+
+from dataclasses import replace
+from typing import Any
+
+from ..results.devices import Peaks
+from ..results.measurements import Measurements
+from ..results.records import BUFFER, OPTIMIZER, OUTSIDE, Row
+from ..results.totals import Totals, parents_of
+from . import summary
+from .columns import COLUMNS
+from .escaping import printable
+from .folding import Line, Tree, preorder
+from .readable import containers, is_summary, totals_within
+
+OPTIMIZER_NAME = "(optimizer)"
+_OPERATOR_KEYS = {"moved": "bytes_moved"} | {
+    key: key for key in ("calls", "macs", "flops", "seconds", "uncounted")
+}
+
+
+def memory_uses(profile: Measurements) -> dict[str, int]:
+    """Bytes by use, for the uses that have any."""
+    memory = profile.memory()
+    uses = {
+        "weights": memory.trainable + memory.frozen,
+        "buffers": memory.buffers,
+        "gradients": memory.gradients,
+        "optimizer": memory.optimizer_state,
+        "saved": memory.saved,
+    }
+    return {use: size for use, size in uses.items() if size}
+
+
+def of(
+    profile: Measurements, convention: str, roof: Peaks | None, plots_times: bool
+) -> dict[str, Any]:
+    profile = replace(profile, modules=_with_optimizer_apart(profile.modules))
+    rows, lines, ran = profile.modules, profile.rows(convention=convention), summary.phases(profile)
+    uses = list(memory_uses(profile))
+    return {
+        "modules": {
+            "name": [printable(row.name) for row in rows],
+            "parent": parents_of(rows),
+            "paramsWithTied": [line["params"] for line in lines],
+        },
+        "folded": _folded(profile, lines),
+        "type": [printable(row.type) for row in rows],
+        "calls": [
+            None if is_container else row.calls
+            for row, is_container in zip(rows, containers(profile), strict=True)
+        ],
+        "shapes": _shapes(rows),
+        "held": _held(rows, uses),
+        "uses": uses,
+        "phases": {phase: _phase(profile, phase, convention) for phase in _timed_too(rows, ran)},
+        "operators": {
+            phase or "all": _operators(profile, phase, convention) for phase in [None, *ran]
+        },
+        "timed": profile.timed,
+        "isBenchmark": profile.timing is not None,
+        "isSummary": is_summary(profile),
+        "timedOn": printable(profile.device) if plots_times else None,
+        "peaks": roof and [roof.flops, roof.bandwidth],
+    }
+
+
+def _timed_too(rows: tuple[Row, ...], ran: list[str]) -> list[str]:
+    """A phase can take time though it calls no operator."""
+    return list(dict.fromkeys([*ran, *(phase for row in rows for phase in row.seconds)]))
+
+
+def _with_optimizer_apart(rows: tuple[Row, ...]) -> tuple[Row, ...]:
+    """The optimizer's step leaves the row for what is outside, and an empty one is dropped."""
+    kept: list[Row] = []
+    for row, following in zip(rows, [*rows[1:], None], strict=True):
+        if row.role != OUTSIDE or (following and following.depth) or len(rows) == 1:
+            kept.append(row)
+            continue
+        for name, is_optimizer in ((OPTIMIZER_NAME, True), (row.name, False)):
+            part = row._replace(
+                name=name,
+                work=tuple(w for w in row.work if (w.phase == OPTIMIZER) == is_optimizer),
+                seconds={p: s for p, s in row.seconds.items() if (p == OPTIMIZER) == is_optimizer},
+                saved_bytes=0 if is_optimizer else row.saved_bytes,
+                seconds_within={} if is_optimizer else row.seconds_within,
+            )
+            if part.work or part.seconds or part.saved_bytes or part.seconds_within:
+                kept.append(part)
+    return tuple(kept)
+
+
+def _folded(profile: Measurements, lines: list[Line]) -> dict[str, Any] | None:
+    """The tree of groups, and the group that each row is in. None if nothing repeats."""
+    groups = list(preorder(Tree(profile, lines, keep=set(range(len(lines)))).opened()))
+    if len(groups) == len(lines):
+        return None
+    group_of, parents = [0] * len(lines), parents_of(profile.modules)
+    for number, group in enumerate(groups):
+        for member in group.members:
+            group_of[member] = number
+    above = (parents[group.members[0]] for group in groups)
+    return {
+        "name": [printable(group.name) for group in groups],
+        "parent": [group_of[parent] if parent >= 0 else -1 for parent in above],
+        "paramsWithTied": [group.line["params"] for group in groups],
+        "nodeOf": group_of,
+    }
+
+
+def _shapes(rows: tuple[Row, ...]) -> dict[str, list[str]]:
+    return {
+        COLUMNS[key].title: [COLUMNS[key].show(getattr(row, key)) for row in rows]
+        for key in ("input_shapes", "output_shapes")
+        if any(getattr(row, key) for row in rows)
+    }
+
+
+def _held(rows: tuple[Row, ...], uses: list[str]) -> dict[str, list[int]]:
+    """A tied weight counts for the first row that holds it, so that each column adds up."""
+    keys = "params", "weights", "buffers", "gradients", "optimizer"
+    held, seen = {key: [0] * len(rows) for key in keys}, set()
+    for index, row in enumerate(rows):
+        for weight in row.weights:
+            if weight.key not in seen:
+                seen.add(weight.key)
+                is_buffer = weight.role == BUFFER
+                held["params"][index] += 0 if is_buffer else weight.whole
+                held["buffers" if is_buffer else "weights"][index] += weight.bytes
+                held["gradients"][index] += weight.gradient_bytes
+                held["optimizer"][index] += weight.state_bytes
+    held["saved"] = [row.saved_bytes for row in rows]
+    return {key: held[key] for key in ("params", *uses)}
+
+
+def _phase(profile: Measurements, phase: str, convention: str) -> dict[str, Any]:
+    """Only ``seconds`` includes a row's children."""
+    owns = [Totals() for _ in profile.modules]
+    for own, row in zip(owns, profile.modules, strict=True):
+        for work in row.work:
+            if work.phase == phase:
+                own.add_work(work, profile.operators[work.op], convention)
+    return {
+        "flops": [own.flops for own in owns],
+        "macs": [own.macs for own in owns],
+        "moved": [own.bytes for own in owns],
+        "uncounted": [own.uncounted for own in owns],
+        "seconds": [round(row.seconds.get(phase, 0.0), 9) for row in profile.modules],
+        "within": totals_within(profile, phase, convention),
+    }
+
+
+def _operators(profile: Measurements, phase: str | None, convention: str) -> list[Line]:
+    return [
+        {"name": printable(row["operator"])} | {k: row.get(v) for k, v in _OPERATOR_KEYS.items()}
+        for row in profile.rows("operator", phase=phase, convention=convention)
+        if row["flops"] or row["macs"] or row["uncounted"] or row.get("seconds")
+    ]

@@ -1,0 +1,74 @@
+"""Modules' rows as a reader expects them, where the plain sums would mislead."""
+
+import re
+
+from ..results.measurements import Measurements
+from ..results.records import OPTIMIZER, OUTSIDE_NAME, SCOPE
+from ..results.totals import Totals, parents_of
+from .folding import Line
+
+SCOPE_NOTE = "A scope's line is all that ran within it, so it overlaps the lines of those modules."
+
+
+def is_summary(profile: Measurements) -> bool:
+    """Whether shapes were recorded for their own sake, and not along with memory."""
+    has_shapes = any(row.input_shapes or row.output_shapes for row in profile.modules)
+    return has_shapes and (profile.peak_bytes is None or bool(profile.batch_macs))
+
+
+def rows_for_readers(profile: Measurements, phase: str | None, convention: str) -> list[Line]:
+    """Modules' rows, with all that ran within each scope, and no count of calls for a container."""
+    rows = profile.rows(phase=phase, convention=convention)
+    for index, figures in totals_within(profile, phase, convention).items():
+        rows[index].update(figures)
+    for row, is_container in zip(rows, containers(profile), strict=True):
+        if is_container:
+            row["calls"] = None
+    if OUTSIDE_NAME in profile and phase in (None, OPTIMIZER):
+        outside = next(row for row in rows if row["module"] == OUTSIDE_NAME)
+        if stepped := profile.flops(OUTSIDE_NAME, phase=OPTIMIZER, convention=convention):
+            outside["type"] = "optimizer" if stepped == outside["flops"] else "optimizer, other"
+    return rows
+
+
+def containers(profile: Measurements) -> list[bool]:
+    """Rows such as a ``ModuleList``'s, which are never called though what they hold runs."""
+    rows = profile.modules
+    ran = [bool(row.calls or row.work or row.seconds) for row in rows] + [False]
+    for index, parent in reversed(list(enumerate(parents_of(rows)))):
+        ran[parent] |= ran[index]
+    return [ran[index] and not row.calls for index, row in enumerate(rows)]
+
+
+def totals_within(
+    profile: Measurements, phase: str | None, convention: str
+) -> dict[int, dict[str, float | None]]:
+    """By the index of each scope's row, its figures under the keys of `Profile.rows`."""
+    rows, parents, found = profile.modules, parents_of(profile.modules), {}
+    for index in (index for index, row in enumerate(rows) if row.role == SCOPE):
+        labels, above = [], index
+        while above >= 0 and rows[above].role == SCOPE:
+            labels.append(_label(profile, above, parents[above]))
+            above = parents[above]
+        if not set(labels) <= set(profile.scopes):  # a file of version 1 does not know
+            continue
+        module, total = rows[above].name if above >= 0 else None, Totals()
+        for work in (work for row in profile.walk(module) for work in row.work):
+            if phase in (None, work.phase) and all(label in work.within for label in labels):
+                total.add_work(work, profile.operators[work.op], convention)
+        found[index] = {
+            "macs": total.macs,
+            "flops": total.flops,
+            "bytes_moved": total.bytes,
+            "uncounted": total.uncounted,
+            "seconds": profile.seconds(module, phase=phase, within=labels[0]),
+        }
+    return found
+
+
+def _label(profile: Measurements, index: int, parent: int) -> str:
+    """The name given to `scope`, without its parent's or the number that makes it unique."""
+    name = profile.modules[index].name
+    if parent >= 0:
+        name = name.removeprefix(f"{profile.modules[parent].name}.")
+    return name if name in profile.scopes else re.sub(r"#\d+$", "", name)

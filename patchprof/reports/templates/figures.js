@@ -1,0 +1,105 @@
+// The data holds each row's own figures. A Tree adds them up for its nodes: the rows, or groups of them.
+const data = JSON.parse(byId("data").textContent);
+const ALL = -1; // the parent of the roots
+const MEASURES = {
+  params: {title: "params", show: amount},
+  macs: {title: "MACs", show: amount},
+  flops: {title: "FLOPs", show: amount},
+  seconds: {title: "time", show: duration},
+  ...Object.fromEntries([...data.uses, "memory"].map((use) => [use, {title: use, show: size}])),
+};
+const measure = () => byId("metric").value;
+const phase = () => byId("phase").value;
+const isMemory = (key) => MEASURES[key].show === size;
+const hasPhases = (key) => !(key in data.held || key === "memory");
+const phasesIn = (name) => (name === "all" ? Object.values(data.phases) : [data.phases[name]]);
+
+class Tree {
+  constructor({name, parent, paramsWithTied, nodeOf}) {
+    Object.assign(this, {name, parent, paramsWithTied, known: new Map()});
+    this.nodes = [...name.keys()];
+    this.nodeOf = nodeOf || this.nodes;
+    this.members = name.map(() => []);
+    this.nodeOf.forEach((node, row) => this.members[node].push(row));
+    this.below = name.map(() => []);
+    this.roots = [];
+    parent.forEach((above, node) => this.children(above).push(node));
+  }
+
+  children(node) {
+    return node === ALL ? this.roots : this.below[node];
+  }
+
+  count(node) {
+    return node === ALL ? 1 : this.members[node].length;
+  }
+
+  type(node) {
+    return node === ALL ? "" : data.type[this.members[node][0]];
+  }
+
+  kind(node) {
+    return this.type(node) || this.name[node];
+  }
+
+  bareName(node) {
+    return node === ALL ? "everything" : this.name[node] || this.type(node);
+  }
+
+  fullName(node) {
+    return this.bareName(node) + (this.count(node) > 1 ? ` \u00d7${this.count(node)}` : "");
+  }
+
+  label(node) {
+    if (node === ALL) return this.bareName(node);
+    const above = this.parent[node], prefix = this.name[above] + ".", name = this.bareName(node);
+    const repeats = this.count(node) / this.count(above);
+    return (name.startsWith(prefix) ? name.slice(prefix.length) : name) + (repeats > 1 ? ` \u00d7${repeats}` : "");
+  }
+
+  // {own, total, whole} of a measure: by node without its children, by node with them, and for all.
+  figures(key, inPhase = phase()) {
+    const id = `${key} ${hasPhases(key) ? inPhase : ""}`;
+    if (!this.known.has(id)) this.known.set(id, this.addUp(key, inPhase));
+    return this.known.get(id);
+  }
+
+  addUp(key, inPhase) {
+    const columns = hasPhases(key)
+      ? phasesIn(inPhase).map((figures) => figures[key])
+      : (key === "memory" ? data.uses : [key]).map((use) => data.held[use]);
+    const own = this.nodes.map(() => 0);
+    for (const column of columns) column.forEach((value, row) => (own[this.nodeOf[row]] += value));
+    const total = [...own];
+    for (let node = own.length - 1; node >= 0; node--) {
+      const below = sum(this.below[node].map((child) => total[child]));
+      // Times already include the children's, which can be the larger where threads overlap.
+      if (key === "seconds") own[node] = total[node] - below > 1e-8 ? total[node] - below : 0;
+      else total[node] += below;
+    }
+    return {own, total, whole: sum(this.roots.map((root) => total[root]))};
+  }
+
+  // Inside compiled code a child has work but no time, so its parent's own time is not for its own work.
+  hasOwnTime(node) {
+    const seconds = this.figures("seconds"), flops = this.figures("flops").total;
+    return seconds.own[node] > 0 && this.below[node].every((child) => seconds.total[child] || !flops[child]);
+  }
+
+  // All that ran within a scope, or undefined for any other node.
+  within(node, key) {
+    if (!(this.members[node][0] in phasesIn("all")[0].within) || !hasPhases(key)) return undefined;
+    const field = key === "moved" ? "bytes_moved" : key;
+    return sum(phasesIn(phase()).flatMap(({within}) => this.members[node].map((row) => within[row][field])));
+  }
+
+  // Own figures by type of layer, which add up to the whole.
+  byKind(key, inPhase = phase()) {
+    const sums = new Map(), {own} = this.figures(key, inPhase);
+    for (const node of this.nodes) sums.set(this.kind(node), (sums.get(this.kind(node)) || 0) + own[node]);
+    return sums;
+  }
+}
+
+const modules = new Tree(data.modules), folded = data.folded ? new Tree(data.folded) : modules;
+const currentTree = () => (byId("fold").checked ? folded : modules);

@@ -1,0 +1,80 @@
+// A sortable table. A line is {name, get(key)}; on a narrow screen only its name and one measure show.
+const COLUMNS = {
+  ...MEASURES,
+  ...Object.fromEntries(["type", "inputs", "outputs"].map((key) => [key, {title: key, isText: true}])),
+  modules: {title: "modules", show: (value) => value.toLocaleString("en")},
+  calls: {title: "calls", show: (value) => value.toLocaleString("en")},
+  achieved: {title: "achieved", show: rate("FLOP"), of: "flops"},
+  bandwidth: {title: "bandwidth", show: rate("B"), of: "moved"},
+};
+const SPEEDS = data.isBenchmark ? ["achieved", "bandwidth"] : [];
+const collator = new Intl.Collator("en", {numeric: true});
+
+class Grid {
+  constructor(id, draw) {
+    Object.assign(this, {table: byId(id), draw, sortKey: null, direction: -1});
+  }
+
+  value(line, key) {
+    if (key === "name") return line.name;
+    const {of} = COLUMNS[key];
+    if (!of) return line.get(key);
+    return line.get(of) && line.get("seconds") && line.isRated !== false ? line.get(of) / line.get("seconds") : null;
+  }
+
+  // In the order that the reader chose, or else largest first by `usualKey`, if there is one.
+  sorted(lines, usualKey) {
+    const key = this.sortKey || usualKey, direction = this.sortKey ? this.direction : -1;
+    if (!key) return lines;
+    const compare = key === "name" || COLUMNS[key].isText ? collator.compare : (a, b) => (a || 0) - (b || 0);
+    const valued = lines.map((line) => [this.value(line, key), line]);
+    return valued.sort((a, b) => direction * compare(a[0], b[0])).map(([, line]) => line);
+  }
+
+  toTop() {
+    this.table.parentElement.scrollTop = 0;
+  }
+
+  setColumns(nameTitle, keys, main, usualKey) {
+    Object.assign(this, {keys, main});
+    if (this.sortKey !== "name" && !keys.includes(this.sortKey)) this.sortKey = null;
+    this.table.tHead.replaceChildren();
+    const head = element("tr", this.table.tHead);
+    for (const key of ["name", ...keys]) {
+      const isText = key === "name" || COLUMNS[key].isText;
+      const cell = element("th", head, "", {class: this.classOf(key), scope: "col"});
+      const isSorted = key === (this.sortKey || usualKey), direction = this.sortKey ? this.direction : -1;
+      if (isSorted) cell.setAttribute("aria-sort", direction > 0 ? "ascending" : "descending");
+      element("button", cell, key === "name" ? nameTitle : COLUMNS[key].title, {value: key}).onclick = () => {
+        Object.assign(this, {sortKey: key, direction: isSorted ? -direction : isText ? 1 : -1});
+        this.draw();
+        this.toTop();
+        this.table.tHead.querySelector(`[value=${key}]`).focus({preventScroll: true});
+      };
+      if (key === main) element("th", head, "share", {scope: "col"});
+    }
+  }
+
+  classOf(key) {
+    if (key === "name" || key === this.main) return key === "name" ? "text name" : "";
+    return COLUMNS[key].isText ? "text extra quiet" : "extra";
+  }
+
+  fill(lines, whole, drawName = (cell, line) => element("span", cell, line.name)) {
+    const body = this.table.tBodies[0];
+    body.replaceChildren();
+    for (const line of lines) {
+      const row = element("tr", body), first = element("td", row, "", {class: this.classOf("name"), title: line.name});
+      drawName(first, line);
+      if (line.get("uncounted")) element("span", first, " (short: uncounted work)", {class: "warning"});
+      const texts = this.keys.filter((key) => COLUMNS[key].isText).map((key) => line.get(key));
+      element("small", first, [texts[0], texts.slice(1).filter(Boolean).join(" \u2192 ")].filter(Boolean).join(" \u00b7 "), {class: "narrow quiet"});
+      for (const key of this.keys) {
+        const value = this.value(line, key), text = value == null ? "" : (COLUMNS[key].show || String)(value);
+        element("td", row, text, {class: this.classOf(key), title: value ?? "", "data-key": key});
+        const share = percent(value, whole);
+        if (key === this.main) element("td", row, share, {class: "share", style: "--share:" + share});
+      }
+    }
+  }
+}
