@@ -1,27 +1,30 @@
-"""Attention: QK^T and PV for every query head, dense, whatever the mask."""
+"""Attention: QK^T and PV for every query head. MACs are dense, and details say what is masked."""
 
 import math
-from itertools import pairwise
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from .. import compat
+from . import sequences
+from .masks import CAUSAL, EVERYTHING, Band, hidden_by_blocks, hidden_pairs
 from .matmul import contraction
-from .registry import Counts, prices, twice
-from .tensors import first, has_values, samples
+from .registry import Counts, Details, details, prices, twice
+from .sequences import KIND, Arguments, argument_names, tokens_first, understand
+from .tensors import first, samples
 
-KIND = "attention"
+_WHOLE = (
+    "scaled_dot_product_attention _scaled_dot_product_attention_math"
+    " _scaled_dot_product_attention_math_for_mps"
+)
 _FUSED = ("flash_attention", "flash_attention_for_cpu", "efficient_attention", "cudnn_attention")
 _KERNELS = [f"_scaled_dot_product_{k}" for k in (*_FUSED, "fused_attention_overrideable")]
+_PAIRS_KEY = "patchprof: attention's pairs"
+_NOTHING_MASKED = Details()
 
 
-@prices(
-    "scaled_dot_product_attention _scaled_dot_product_attention_math"
-    " _scaled_dot_product_attention_math_for_mps higher_order::flex_attention "
-    + " ".join(_KERNELS),
-    KIND,
-    deepspeed=True,
-)
+@prices(f"{_WHOLE} higher_order::flex_attention {' '.join(_KERNELS)}", KIND, deepspeed=True)
 def attention(out: Any, query: Tensor, key: Tensor, value: Tensor) -> Counts:
     """2 x MACs"""
     out = first(out)
@@ -41,83 +44,151 @@ def attention_backward(
     return twice(attention(grad, query, key, value))
 
 
+def _heads_first(
+    out: Tensor, query: Tensor, key: Tensor, band: Band, mask: Tensor | None, times: int = 1
+) -> Details:
+    if query.is_nested:
+        members = zip(*map(samples, (out, query, key)), strict=True)
+        each = [_heads_first(o, q, k, band, None, times) for o, q, k in members]
+        return Details(*map(sum, zip(*each, strict=True)))
+    *copies, queries, width = out.shape
+    keys, hidden = key.shape[-2], 0
+    if mask is not None or band != EVERYTHING:
+        hidden = hidden_pairs(math.prod(copies), queries, keys, band, mask)
+    return _details(out, keys, hidden, times * (query.shape[-1] + width))
+
+
+def _details(out: Tensor, keys: int, hidden: Any, macs_a_pair: int) -> Details:
+    """The activations are those of attention spelt out: the scores, and the output."""
+    activations = math.prod(out.shape[:-1]) * keys + out.numel()
+    return Details(None if hidden is None else hidden * macs_a_pair, 0, activations)
+
+
+@details(_WHOLE)
+def whole_details(
+    out: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+) -> Details:
+    out = first(out)
+    found = _heads_first(out, query, key, CAUSAL if is_causal else EVERYTHING, attn_mask)
+    if (is_causal or attn_mask is not None) and out.requires_grad and not query.is_nested:
+        masked, width = found.masked_macs, query.shape[-1] + value.shape[-1]
+        pairs = found.activations - out.numel()
+        inputs = [x for x in (query, key, value, attn_mask) if x is not None]
+        _label_products(out, inputs, (None if masked is None else masked // width, pairs))
+    return found
+
+
+def _label_products(out: Tensor, inputs: list[Tensor], label: tuple[Any, int]) -> None:
+    """Where torch spells attention out, its backward is plain products that know of no mask."""
+    if "ScaledDotProduct" in type(out.grad_fn).__name__:
+        return
+    pending, seen = [out.grad_fn], {None, *(tensor.grad_fn for tensor in inputs)}
+    while pending:
+        node: Any = pending.pop()
+        if node not in seen:
+            seen.add(node)
+            pending += (earlier for earlier, _ in node.next_functions)
+            if node.name() == "BmmBackward0":
+                node.metadata[_PAIRS_KEY] = label
+
+
+@details("bmm")
+def product_details(out: Tensor, input: Tensor) -> Details:
+    # With gradients on, the product belongs to a forward pass, which may be a checkpoint's second.
+    node = None if torch.is_grad_enabled() else compat.running_node()
+    if node is None or _PAIRS_KEY not in node.metadata:
+        return _NOTHING_MASKED
+    hidden, pairs = node.metadata[_PAIRS_KEY]
+    return Details(None if hidden is None else hidden * (out.numel() * input.shape[-1] // pairs))
+
+
+def _describe_kernel(name: str) -> None:
+    is_backward = name.endswith("_backward")
+    ends_align = name.removesuffix("_backward").endswith("flash_attention")
+
+    @details(name)
+    def kernel_details(out: Any, /, *args: Any, **kwargs: Any) -> Details:
+        call = understand(argument_names(name, len(args)), args, kwargs)
+        out, band = args[0] if is_backward else first(out), call.band(ends_align)
+        return _heads_first(out, call.query, call.key, band, call.mask, 1 + is_backward)
+
+
+for _kernel in _KERNELS:
+    _describe_kernel(_kernel)
+    _describe_kernel(f"{_kernel}_backward")
+
+
+@details("higher_order::flex_attention")
+def flex_details(
+    out: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    score_mod: Any,
+    block_mask: tuple[Any, ...],
+    scale: Any = None,
+    kernel_options: Any = None,
+    score_mod_other_buffers: Any = (),
+    mask_mod_other_buffers: Any = (),
+) -> Details:
+    out, keys = first(out), key.shape[-2]
+    *copies, queries, width = out.shape
+    hidden = hidden_by_blocks(math.prod(copies), queries, keys, block_mask, mask_mod_other_buffers)
+    return _details(out, keys, hidden, query.shape[-1] + width)
+
+
 @prices("higher_order::flex_attention_backward", KIND, deepspeed=True)
 def flex_backward(grads: Any, query: Tensor, key: Tensor, value: Tensor, out: Tensor) -> Counts:
     """Twice the forward's"""
     return twice(attention(out, query, key, value))
 
 
-def _lengths(starts: Tensor, longest: int | None, tokens: int) -> list[int]:
-    if has_values(starts):
-        return [end - start for start, end in pairwise(starts.tolist())]
-    sequences = starts.numel() - 1
-    if longest is None or sequences * longest != tokens:
-        raise ValueError("the sequence lengths are not known without the tensors' values")
-    return [longest] * sequences
+@details("higher_order::flex_attention_backward")
+def flex_backward_details(
+    grads: Any, query: Tensor, key: Tensor, value: Tensor, out: Tensor, *rest: Any
+) -> Details:
+    masked = flex_details(out, query, key, value, None, *rest[5:]).masked_macs  # from block_mask on
+    return Details(None if masked is None else 2 * masked)
 
 
-def _tokens_first(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    query_starts: Tensor | None,
-    key_starts: Tensor | None,
-    longest_query: int | None,
-    longest_key: int | None,
-) -> Counts:
-    """Attention on (batch, tokens, heads, width), or on sequences laid end to end."""
-    per_pair = query.shape[-2] * (query.shape[-1] + value.shape[-1])
-    if query_starts is None or not query_starts.numel():
-        return contraction(math.prod(query.shape[:-2]) * key.shape[-3] * per_pair)
-    if key_starts is None:
-        raise ValueError("the keys' lengths were not given")
-    queries = _lengths(query_starts, longest_query, query.shape[-3])
-    keys = _lengths(key_starts, longest_key, key.shape[-3])
-    return contraction(sum(q * k for q, k in zip(queries, keys, strict=True)) * per_pair)
-
-
-@prices("_flash_attention_forward torch_attn::_varlen_attn", KIND, deepspeed=True)
-def flash(out: Any, *args: Any) -> Counts:
-    """2 x MACs, by each sequence's real length"""
-    return _tokens_first(*args[:7])
-
-
-@prices(
-    "_flash_attention_forward_no_dropout_inplace torch_attn::_varlen_attn_out", KIND, deepspeed=True
+tokens_first(
+    "_flash_attention_forward _flash_attention_forward_no_dropout_inplace"
+    " torch_attn::_varlen_attn torch_attn::_varlen_attn_out"
 )
-def flash_into(out: Any, *args: Any) -> Counts:
-    """2 x MACs, by each sequence's real length"""
-    return _tokens_first(*args[1:8])
+tokens_first("_flash_attention_backward torch_attn::_varlen_attn_backward", backward=True)
+tokens_first("_efficient_attention_forward", ends_align=False)
+tokens_first("_efficient_attention_backward", backward=True, ends_align=False)
 
 
-@prices("_flash_attention_backward torch_attn::_varlen_attn_backward", KIND, deepspeed=True)
-def flash_backward(grads: Any, *args: Any) -> Counts:
-    """Twice the forward's"""
-    return twice(_tokens_first(*args[1:4], *args[6:10]))
+def _register_cudnn(name: str, times: int, explanation: str) -> None:
+    def arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        """cuDNN takes a batch with its heads first, and packed sequences with tokens first."""
+        call = understand(argument_names(name, len(args)), args, kwargs)
+        if call.query.dim() < 4:
+            return call
+        query, key, value = (tensor.detach().transpose(1, 2) for tensor in call[:3])
+        return Arguments(query, key, value, mask=call.mask, causal=call.causal)
+
+    def cudnn(out: Any, /, *args: Any, **kwargs: Any) -> Counts:
+        return contraction(times * sequences.dense_macs(arguments(args, kwargs)))
+
+    cudnn.__doc__ = explanation
+    prices(name, KIND, deepspeed=True)(cudnn)
+
+    @details(name)
+    def cudnn_details(out: Any, /, *args: Any, **kwargs: Any) -> Details:
+        return sequences.details_of(arguments(args, kwargs), times, ends_align=False)
 
 
-@prices("_efficient_attention_forward", KIND, deepspeed=True)
-def efficient(out: Any, *args: Any) -> Counts:
-    """2 x MACs, by each sequence's real length"""
-    return _tokens_first(*args[:3], *args[4:8])
-
-
-@prices("_efficient_attention_backward", KIND, deepspeed=True)
-def efficient_backward(grads: Any, *args: Any) -> Counts:
-    """Twice the forward's"""
-    return twice(_tokens_first(*args[1:4], *args[6:10]))
-
-
-@prices("_cudnn_attention_forward", KIND, deepspeed=True)
-def cudnn(out: Any, *args: Any) -> Counts:
-    """2 x MACs, by each sequence's real length"""
-    return attention(out, *args[:3]) if args[0].dim() == 4 else efficient(out, *args)
-
-
-@prices("_cudnn_attention_backward", KIND, deepspeed=True)
-def cudnn_backward(grads: Any, *args: Any) -> Counts:
-    """Twice the forward's"""
-    return twice(cudnn(args[0], *args[1:4], *args[8:13]))
+_register_cudnn("_cudnn_attention_forward", 1, "2 x MACs, by each sequence's real length")
+tokens_first("_cudnn_attention_forward_no_dropout_inplace", ends_align=False)
+_register_cudnn("_cudnn_attention_backward", 2, "Twice the forward's")
 
 
 def _tokens(batch: Tensor) -> list[int]:
@@ -133,9 +204,33 @@ def multi_head(out: Any, query: Tensor, key: Tensor, value: Tensor, embed_dim: i
     return contraction(sum(2 * embed_dim * ((q + k) * embed_dim + q * k) for q, k in lengths))
 
 
+@details("_native_multi_head_attention")
+def multi_head_details(
+    out: Any, query: Tensor, key: Tensor, value: Any, embed_dim: int, heads: int, *rest: Any
+) -> Details:
+    mask = rest[4] if len(rest) > 4 else None
+    lengths = list(zip(_tokens(query), _tokens(key), strict=True))
+    pairs = heads * sum(q * k for q, k in lengths)
+    activations = pairs + sum((3 * q + 2 * k) * embed_dim for q, k in lengths)
+    if mask is None:
+        return Details(activations=activations)
+    # Here any entry but zero hides its pair. Whichever axes the mask has, it repeats over the rest.
+    kept = (mask == 0).reshape(-1, 1)
+    hidden = hidden_pairs(len(lengths) * heads, *lengths[0], EVERYTHING, kept)
+    return Details(None if hidden is None else hidden * (2 * embed_dim // heads), 0, activations)
+
+
 @prices("_transformer_encoder_layer_fwd", KIND, deepspeed=True)
 def encoder_layer(out: Tensor, src: Tensor, embed_dim: int, *rest: Any) -> Counts:
     """The sum of its parts: attention, feed-forward, activation, two norms and two residuals"""
     tokens, hidden = sum(_tokens(src)), rest[12].shape[0]  # ffn_weight_1
     macs = multi_head(out, src, src, src, embed_dim)[1] + 2 * tokens * embed_dim * hidden
     return contraction(macs, tokens * (hidden + 2 * (5 + 1) * embed_dim))
+
+
+@details("_transformer_encoder_layer_fwd")
+def encoder_layer_details(out: Tensor, src: Tensor, embed_dim: int, *rest: Any) -> Details:
+    tokens, hidden = sum(_tokens(src)), rest[12].shape[0]
+    inner = multi_head_details(out, src, src, src, embed_dim, *rest[:5], *rest[16:17])  # the mask
+    activations = inner.activations + tokens * (hidden + embed_dim)
+    return Details(inner.masked_macs, 2 * 5 * tokens * embed_dim, activations)

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from . import traffic
 from .matmul import contraction
 from .registry import Counts, prices
 
@@ -121,16 +122,25 @@ def _quantized(suffixes: str, stems: str) -> str:
     )
 
 
+def _packed_in(args: tuple[Any, ...]) -> Any:
+    return next(arg for arg in args if not isinstance(arg, Tensor))
+
+
+def _with_packed_weight(result: Any, args: tuple[Any, ...], read: int) -> int:
+    return traffic.reads_and_writes(result, args, read) + traffic.size_of(_packed_in(args).unpack())
+
+
 @prices(
     _quantized(",_relu,_dynamic", "conv1d conv2d conv3d")
     + " quantized::conv2d_add quantized::conv2d_add_relu "
     + _quantized(",_dynamic", "conv_transpose1d conv_transpose2d conv_transpose3d"),
     KIND,
     deepspeed=True,
+    estimate=_with_packed_weight,
 )
 def packed_conv(out: Tensor, input: Tensor, *rest: Any) -> Counts:
     """2 x MACs, plus one an output element with a bias"""
-    packed = next(arg for arg in rest if not isinstance(arg, Tensor))
+    packed = _packed_in(rest)
     weight, bias = packed.unpack()
     return _price(out, input if packed.transpose() else out, weight, bias)
 

@@ -30,6 +30,8 @@ KIND = "elementwise"
     " fake_quantize_per_tensor_affine_cachemask fake_quantize_per_channel_affine_cachemask"
     " _fake_quantize_per_tensor_affine_cachemask_tensor_qparams _fused_moving_avg_obs_fq_helper"
     " _fake_quantize_learnable_per_tensor_affine _fake_quantize_learnable_per_channel_affine"
+    " _fake_quantize_learnable_per_tensor_affine_backward _standard_gamma_grad _dirichlet_grad"
+    " _fake_quantize_learnable_per_channel_affine_backward"
     " quantized::hardswish quantized::sigmoid quantized::celu quantized::clamp"
     " quantized::threshold",
     KIND,
@@ -52,6 +54,7 @@ def per_output(out: Any) -> Counts:
     return floats(first(out)), 0
 
 
+@prices("_foreach_powsum", "reduction")
 def per_listed_element(out: Any, tensors: list[Tensor]) -> Counts:
     """One an element of each tensor"""
     return sum(map(floats, tensors_in(tensors))), 0
@@ -61,6 +64,7 @@ _MODES = [f"nearest{n}d" for n in "123"] + ["linear1d", "bilinear2d", "bicubic2d
 _UPSAMPLING = [
     *(f"upsample_{mode}" for mode in _MODES),
     *(f"_upsample_nearest_exact{n}d" for n in "123"),
+    "_upsample_inter_area2d",
     *(f"_upsample_{mode}2d_aa" for mode in ("bilinear", "bicubic", "lanczos")),
 ]
 _SAMPLING = ["grid_sampler_2d", "grid_sampler_3d", "cudnn_grid_sampler"]
@@ -100,3 +104,9 @@ def affine_grid(out: Tensor, theta: Tensor) -> Counts:
     """2 x MACs of each grid point times the transform"""
     macs = out.numel() * theta.shape[-1]
     return 2 * macs, macs
+
+
+@prices("cudnn_affine_grid_generator_backward", "interpolation")
+def affine_grid_backward(theta: Tensor, grad: Tensor) -> Counts:
+    """The forward's"""
+    return affine_grid(grad, theta)

@@ -25,6 +25,7 @@ register(
     " block_diag repeat repeat_interleave flip roll rot90 tril triu diag_embed complex"
     " embedding index _unsafe_index _unsafe_masked_index index_select gather take masked_select"
     " where masked_fill nonzero nonzero_static native_dropout native_dropout_backward"
+    " _fused_dropout _masked_scale _dyn_quant_pack_4bit_weight"
     " constant_pad_nd reflection_pad1d reflection_pad2d reflection_pad3d"
     " replication_pad1d replication_pad2d replication_pad3d"
     " reflection_pad1d_backward reflection_pad2d_backward reflection_pad3d_backward"
@@ -40,6 +41,8 @@ register(
     " _nested_from_padded_tensor _nested_select_backward to_padded_tensor"
     " _jagged_to_padded_dense_forward _padded_dense_to_jagged_forward"
     " _cudnn_rnn_flatten_weight _convert_weight_to_int4pack _convert_weight_to_int4pack_for_cpu"
+    " _cslt_compress _to_sparse_semi_structured _sparse_semi_structured_tile"
+    " _sparse_semi_structured_apply _sparse_semi_structured_apply_dense"
     " quantized::cat quantized::dropout quantized::embedding_byte quantized::embedding_4bit"
     " quantized::linear_prepack quantized::linear_unpack quantized::conv2d_prepack"
     " fsdp::all_gather_copy_in fsdp::chunk_cat fsdp::copy_ fsdp::split_with_sizes_copy",
@@ -52,6 +55,7 @@ register(
     " bartlett_window blackman_window hamming_window hann_window kaiser_window"
     " fft_fftfreq fft_rfftfreq rand randn randint randperm rand_like randn_like randint_like"
     " uniform normal normal_functional bernoulli random exponential cauchy geometric log_normal"
+    " _philox_normal _philox_uniform _philox_randint _philox_key_split _philox_key_fold_in"
     " poisson binomial multinomial _standard_gamma _sample_dirichlet"
     " _sparse_coo_tensor_with_dims _sparse_coo_tensor_with_dims_and_tensors"
     " sparse_compressed_tensor _sparse_compressed_tensor_with_dims _spdiags",
@@ -69,6 +73,8 @@ register(
     " is_strides_like_format is_non_overlapping_and_dense"
     " _linalg_check_errors _assert_async _assert_scalar _assert_tensor_metadata _is_all_true"
     " _is_any_true sym_constrain_range sym_constrain_range_for_size _print _fused_sdp_choice"
+    " _use_miopen_ctc_loss _cslt_sparse_mm_search symm_mem::_rendezvous symm_mem::_barrier"
+    " symm_mem::get_remote_tensors symm_mem::stream_write_value32_ symm_mem::memset32_"
     " _use_cudnn_ctc_loss _cudnn_init_dropout_state _validate_compressed_sparse_indices"
     " _nested_tensor_size _nested_tensor_strides _nested_tensor_storage_offsets"
     " _nested_tensor_from_mask_left_aligned _nested_compute_contiguous_strides_offsets"

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, strided
 
 from .registry import Counts, prices
-from .tensors import SPARSE, first, has_values, samples, stored
+from .tensors import SPARSE, first, samples, stored
 
 KIND = "matmul"
 
 
-def contraction(macs: int, extra_flops: int = 0) -> Counts:
+def contraction(macs: Any, extra_flops: int = 0) -> Counts:
     return 2 * macs + extra_flops, macs
 
 
@@ -69,7 +69,7 @@ def matmul_backward(
 
 
 @prices(
-    "matmul linalg_matmul mm bmm mv dot vdot _int_mm _scaled_mm _scaled_mm_v2 _sparse_mm"
+    "matmul linalg_matmul mm bmm mv dot vdot _int_mm _sparse_mm"
     " _sparse_sparse_matmul _sparse_mm_reduce_impl hspmm quantized::matmul",
     KIND,
     deepspeed=True,
@@ -136,49 +136,26 @@ def tensordot(
     )
 
 
+@prices("_foreach_mm", KIND, deepspeed=True)
+def listed_products(outs: list[Tensor], lefts: list[Tensor], rights: list[Tensor]) -> Counts:
+    """2 x MACs"""
+    return contraction(sum(map(product_macs, outs, lefts, rights)))
+
+
+@prices("symm_mem::fused_all_gather_matmul symm_mem::fused_all_gather_scaled_matmul", KIND)
+def gathered_products(out: tuple[Any, list[Tensor]], A: Tensor, Bs: list[Tensor]) -> Counts:
+    """2 x MACs, for the rows of every rank"""
+    return contraction(sum(o.numel() * B.shape[0] for o, B in zip(out[1], Bs, strict=True)))
+
+
 @prices(
-    "_weight_int8pack_mm _weight_int4pack_mm _weight_int4pack_mm_for_cpu _dyn_quant_matmul_4bit"
-    " _weight_int4pack_mm_with_scales_and_zeros _mixed_dtypes_linear fbgemm_linear_int8_weight"
-    " fbgemm_linear_int8_weight_fp32_activation fbgemm_linear_fp16_weight"
-    " fbgemm_linear_fp16_weight_fp32_activation quantized::linear quantized::linear_relu"
-    " quantized::linear_leaky_relu quantized::linear_tanh quantized::linear_dynamic"
-    " quantized::linear_relu_dynamic quantized::linear_dynamic_fp16"
-    " quantized::linear_relu_dynamic_fp16 quantized::linear_dynamic_fp16_unpacked_weight"
-    " quantized::int4mm_packed_weight_cpu onednn::qlinear_pointwise onednn::linear_dynamic_fp16"
-    " mkldnn::_linear_pointwise mkl::_mkl_linear",
+    "symm_mem::fused_matmul_reduce_scatter symm_mem::fused_scaled_matmul_reduce_scatter"
+    " symm_mem::_async_input_mm",
     KIND,
-    deepspeed=True,
 )
-def packed_linear(out: Tensor, input: Tensor) -> Counts:
-    """2 x MACs, whatever the weights' width"""
-    return contraction(out.numel() * input.shape[-1])
-
-
-def _grouped_macs(left: Tensor, right: Tensor, offs: Tensor | None) -> int:
-    rows, length, columns = *left.shape[-2:], right.shape[-1]
-    if left.dim() == right.dim() == 3:
-        return left.shape[0] * rows * length * columns
-    # The groups share out one dimension, and may stop short of its end.
-    sizes = [rows, length, columns]
-    shared = {(2, 3): 0, (2, 2): 1, (3, 2): 2}[left.dim(), right.dim()]
-    if offs is not None and has_values(offs):
-        sizes[shared] = min(sizes[shared], int(offs[-1]) if offs.numel() else 0)
-    return math.prod(sizes)
-
-
-@prices("_grouped_mm transformers::grouped_mm_fallback", KIND, deepspeed=True)
-def grouped_mm(out: Tensor, input: Tensor, mat2: Tensor, offs: Tensor | None = None) -> Counts:
-    """2 x MACs up to the last offset"""
-    return contraction(_grouped_macs(input, mat2, offs))
-
-
-@prices("_scaled_grouped_mm _scaled_grouped_mm_v2", KIND, deepspeed=True)
-def scaled_grouped_mm(
-    out: Tensor, input: Tensor, mat2: Tensor, *rest: Any, offs: Tensor | None = None
-) -> Counts:
-    """2 x MACs up to the last offset"""
-    offsets = (x for x in rest if isinstance(x, Tensor) and x.dtype == torch.int32)
-    return contraction(_grouped_macs(input, mat2, next(offsets, offs)))
+def scattered_product(out: Tensor, A: Tensor, B: Tensor) -> Counts:
+    """2 x MACs of the whole local product"""
+    return contraction(A.numel() * B.shape[-1])
 
 
 def _bilinear(outputs: int, first_width: int, second_width: int) -> Counts:

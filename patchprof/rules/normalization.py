@@ -10,7 +10,7 @@ KIND = "norm"
 Weight = Tensor | None
 
 
-def _norm(input: Tensor, weight: Weight, measures: bool = True) -> Counts:
+def norm(input: Tensor, weight: Weight, measures: bool = True) -> Counts:
     return input.numel() * ((4 if measures else 1) + (weight is not None)), 0
 
 
@@ -21,7 +21,7 @@ def _norm(input: Tensor, weight: Weight, measures: bool = True) -> Counts:
 )
 def layer_norm(out: Any, input: Tensor, extent: Any = None, weight: Weight = None) -> Counts:
     """5 an element, 4 without a weight"""
-    return _norm(input, weight)
+    return norm(input, weight)
 
 
 @prices("rms_norm _fused_rms_norm", KIND)
@@ -33,7 +33,7 @@ def rms_norm(out: Any, input: Tensor, normalized_shape: Any, weight: Weight = No
 @prices("native_group_norm quantized::instance_norm", KIND, deepspeed=True)
 def weight_first(out: Any, input: Tensor, weight: Weight) -> Counts:
     """5 an element, 4 without a weight"""
-    return _norm(input, weight)
+    return norm(input, weight)
 
 
 @prices("instance_norm", KIND, deepspeed=True)
@@ -41,7 +41,7 @@ def instance_norm(
     out: Any, input: Tensor, weight: Weight, bias: Any, mean: Any, var: Any, use_input_stats: bool
 ) -> Counts:
     """5 an element, 4 without a weight. With running statistics: 2 and 1"""
-    return _norm(input, weight, use_input_stats)
+    return norm(input, weight, use_input_stats)
 
 
 @prices(
@@ -53,13 +53,13 @@ def instance_norm(
 def batch_norm(out: Any, input: Tensor, weight: Weight, *rest: Any, training: Any = None) -> Counts:
     """Training: 5 an element, 4 without a weight. Evaluation: 2 and 1"""
     # One overload has no running statistics, so the flag is found by its type.
-    return _norm(input, weight, next((x for x in rest if isinstance(x, bool)), training))
+    return norm(input, weight, next((x for x in rest if isinstance(x, bool)), training))
 
 
 @prices("_batch_norm_with_update _batch_norm_with_update_functional", KIND, deepspeed=True)
 def training_batch_norm(out: Any, input: Tensor, weight: Weight) -> Counts:
     """5 an element, 4 without a weight"""
-    return _norm(input, weight)
+    return norm(input, weight)
 
 
 @prices(
@@ -73,7 +73,13 @@ def training_batch_norm(out: Any, input: Tensor, weight: Weight) -> Counts:
 )
 def frozen_batch_norm(out: Any, input: Tensor, weight: Weight) -> Counts:
     """2 an element, 1 without a weight"""
-    return _norm(input, weight, measures=False)
+    return norm(input, weight, measures=False)
+
+
+@prices("batch_norm_gather_stats batch_norm_gather_stats_with_counts", KIND)
+def gathered_statistics(out: Any, input: Tensor, mean: Tensor) -> Counts:
+    """3 a channel and rank"""
+    return 3 * mean.numel(), 0
 
 
 @prices("batch_norm_stats batch_norm_update_stats", KIND, deepspeed=True)
@@ -85,7 +91,7 @@ def statistics(out: Any, input: Tensor) -> Counts:
 @prices("native_layer_norm_backward", KIND, deepspeed=True)
 def layer_norm_backward(grads: Any, grad: Tensor, *rest: Any) -> Counts:
     """Twice the forward's"""
-    return twice(_norm(grad, rest[4]))
+    return twice(norm(grad, rest[4]))
 
 
 @prices("_fused_rms_norm_backward", KIND)
@@ -97,7 +103,7 @@ def rms_norm_backward(grads: Any, grad: Tensor, *rest: Any) -> Counts:
 @prices("native_group_norm_backward", KIND, deepspeed=True)
 def group_norm_backward(grads: Any, grad: Tensor, *rest: Any) -> Counts:
     """Twice the forward's"""
-    return twice(_norm(grad, rest[3]))
+    return twice(norm(grad, rest[3]))
 
 
 @prices("native_batch_norm_backward batch_norm_backward", KIND, deepspeed=True)
@@ -105,13 +111,13 @@ def batch_norm_backward(
     grads: Any, grad: Tensor, input: Tensor, weight: Weight, *rest: Any
 ) -> Counts:
     """Twice the forward's"""
-    return twice(_norm(grad, weight, measures=rest[4]))
+    return twice(norm(grad, weight, measures=rest[4]))
 
 
 @prices("cudnn_batch_norm_backward miopen_batch_norm_backward", KIND, deepspeed=True)
 def cudnn_batch_norm_backward(grads: Any, input: Tensor, grad: Tensor, weight: Weight) -> Counts:
     """Twice the forward's"""
-    return twice(_norm(grad, weight))
+    return twice(norm(grad, weight))
 
 
 @prices("batch_norm_backward_reduce batch_norm_backward_elemt", KIND, deepspeed=True)

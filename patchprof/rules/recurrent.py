@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from . import traffic
 from .matmul import contraction
-from .registry import Counts, prices, twice
+from .registry import Counts, Price, prices, twice
 from .tensors import first
 
 KIND = "recurrent"
@@ -48,15 +49,27 @@ def _register_layers(names: str, cell: _Cell) -> None:
     prices(names, KIND, deepspeed=True)(layers)
 
 
+def _with_packed_weights(price: Price) -> traffic.Estimate:
+    """The weights are opaque. Each is a byte, and meets each step in one MAC."""
+
+    def moved(result: Any, args: tuple[Any, ...], read: int) -> int:
+        weights = price(result, *args)[1] // max(_steps(args[0]), 1)
+        return traffic.reads_and_writes(result, args, read) + weights
+
+    return moved
+
+
 def _register_cells(names: str, cell: _Cell) -> None:
-    def one_step(out: Any, input: Tensor) -> Counts:
+    def one_step(out: Any, input: Tensor, *rest: Any) -> Counts:
         units = first(out).numel()
         width = input.shape[-1] + first(out).shape[-1]
         return contraction(units * cell.gates * width, units * cell.flops)
 
     one_step.__doc__ = f"2 x MACs, plus {cell.flops} a hidden unit"
-    spellings = "{0} quantized_{0} quantized::quantized_{0}_dynamic"
-    prices(" ".join(map(spellings.format, names.split())), KIND, deepspeed=True)(one_step)
+    for name in names.split():
+        prices(f"{name} quantized_{name}", KIND, deepspeed=True)(one_step)
+        packed = f"quantized::quantized_{name}_dynamic"
+        prices(packed, KIND, deepspeed=True, estimate=_with_packed_weights(one_step))(one_step)
 
 
 def _register_packed(name: str, cell: _Cell) -> None:
@@ -70,7 +83,7 @@ def _register_packed(name: str, cell: _Cell) -> None:
         return contraction(macs, steps * passes * hidden * cell.flops)
 
     packed_layers.__doc__ = f"2 x MACs, plus {cell.flops} a hidden unit and step"
-    prices(name, KIND, deepspeed=True)(packed_layers)
+    prices(name, KIND, deepspeed=True, estimate=_with_packed_weights(packed_layers))(packed_layers)
 
 
 _register_layers("rnn_tanh rnn_relu", _RNN)

@@ -37,7 +37,7 @@ def variant_of(name: str, rule: Rule, result: Any, args: tuple[Any, ...]) -> Var
         return Variant(dtype, "", _group_size(args))
     if rule.kind not in _MULTIPLYING:
         return Variant(dtype, _WIDE.get(dtype, ""))
-    operand = _type_name(next(tensors_in(args), None))
+    operand = _type_name(next(tensors_in(args[name.endswith("addmm") :]), None))  # not the addend
     return Variant(dtype, _precision(name, rule.kind, dtype, operand))
 
 
@@ -61,7 +61,7 @@ def _precision(name: str, kind: str, result: str, operand: str) -> str:
 def _allows_tf32(name: str, kind: str) -> bool:
     """By the settings for CUDA, wherever the call ran, since the peaks are those of GPUs."""
     cudnn, family = torch.backends.cudnn, {"convolution": "conv", "recurrent": "rnn"}.get(kind)
-    settings = torch.backends.cuda.matmul
+    settings: Any = torch.backends.cuda.matmul
     if family and cudnn.enabled and "cell" not in name and "::" not in name:
         settings = getattr(cudnn, family, cudnn)
     # Where both exist the newer setting comes first: reading the older one can then raise.
