@@ -11,24 +11,29 @@ _lightning = require("lightning.pytorch")
 
 
 class PatchprofCallback(MeteredCallback, _lightning.Callback):  # type: ignore[name-defined]
-    """Logs measured FLOPs a step, FLOP/s, MFU and HFU to the Trainer's loggers."""
+    """Logs the run's FLOPs, and FLOP/s, MFU and HFU, to the Trainer's loggers."""
 
     _began_at: int | None = None  # the global step at which the running step began
+    _logger_step = 0
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._meter.reset()
         self._began_at = None
 
-    def on_train_batch_start(self, trainer: Any, pl_module: Any, *batch: Any) -> None:
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, *index: Any) -> None:
         if self._began_at is None:
             self._began_at = trainer.global_step
-            self._meter.begin_step(pl_module)
+            self._meter.begin_step(pl_module, by_batch=True)
+        self._meter.begin_batch(batch)
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *batch: Any) -> None:
+        # The loss is logged against this count. global_step goes up once for each optimizer.
+        self._logger_step = trainer.fit_loop.epoch_loop._batches_that_stepped
         if trainer.global_step == self._began_at:  # gradients are still accumulating
+            self._meter.end_batch()
             return
         self._began_at, every = None, trainer.log_every_n_steps
-        if self._meter.end_step() or (every and self._meter.step % every == 0):
+        if self._meter.end_step() or (every and (self._logger_step + 1) % every == 0):
             self._log(trainer)
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
@@ -45,4 +50,4 @@ class PatchprofCallback(MeteredCallback, _lightning.Callback):  # type: ignore[n
         # Not pl_module.log, which would round the counts to float32.
         if metrics := self._meter.metrics():
             for logger in trainer.loggers:
-                logger.log_metrics(metrics, step=trainer.global_step - 1)
+                logger.log_metrics(metrics, step=self._logger_step)

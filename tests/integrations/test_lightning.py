@@ -60,10 +60,37 @@ def test_it_logs_whole_steps_and_leaves_the_others_alone(tmp_path, accumulation)
     assert callback.profile.flops(phase="optimizer") == callback.profile.params()
 
 
-def test_varying_batches_give_the_mean_of_the_profiled_steps(tmp_path):
-    batches = [data(), data()[:4], data()[:1]]
-    logged = fit(tmp_path, PatchprofCallback([1, 2]), batches=batches)[1]
-    assert float(logged[-1]["patchprof/macs_per_step"]) == MICRO_BATCH * 3 / 4
+@pytest.mark.parametrize("accumulation", [1, 4])
+def test_the_total_follows_the_batches_shapes(tmp_path, accumulation):
+    rows = [8, 1, 3] * 13 + [5]
+    batches = [data()[:n] for n in rows]
+    task, logged = fit(
+        tmp_path, PatchprofCallback(), batches=batches, accumulate_grad_batches=accumulation
+    )
+    assert int(logged[-1]["patchprof/total_macs"]) == 5 * LAYER * sum(rows)
+    assert float(logged[-1]["patchprof/predicted_share"]) == 0
+    assert sum(task.was_patched) < 16
+
+
+def test_with_two_optimizers_it_logs_on_the_axis_of_the_loss(tmp_path):
+    class Pair(Task):
+        def training_step(self, batch):
+            loss = super().training_step(batch)
+            self.log("loss", loss)
+            self.manual_backward(loss)
+            for optimizer in self.optimizers():
+                optimizer.step()
+
+        def configure_optimizers(self):
+            return [torch.optim.SGD(self.net[n].parameters(), 0.1) for n in (0, -1)]
+
+    task = Pair()
+    task.automatic_optimization = False
+    logged = fit(tmp_path, PatchprofCallback(3), task=task, log_every_n_steps=3)[1]
+    loss, ours = (
+        {row["step"] for row in logged if row[key]} for key in ("loss", "patchprof/total_macs")
+    )
+    assert ours == loss == {"2", "5", "8", "11"}
 
 
 def test_validation_inside_a_step_is_not_counted(tmp_path):

@@ -31,16 +31,19 @@ class Logger(transformers.TrainerCallback):
         self.last = dict(logs)
 
 
-def train(kind, folder, *callbacks, model=None, **options):
+def train(kind, folder, *callbacks, model=None, data=None, **options):
     built, sample = build(kind)
     options = dict(max_steps=4, per_device_train_batch_size=2, logging_steps=1) | options
     arguments = transformers.TrainingArguments(
         folder, use_cpu=True, save_strategy="no", disable_tqdm=True, **options
     )
     trainer = transformers.Trainer(
-        model or built, arguments, train_dataset=[sample] * 32, callbacks=list(callbacks)
+        model or built, arguments, train_dataset=data or [sample] * 32, callbacks=list(callbacks)
     )
-    trainer.train()
+    try:
+        trainer.train()
+    finally:
+        assert not {"training_step", "_run_epoch"} & set(vars(trainer))
     return trainer.state.log_history
 
 
@@ -62,6 +65,33 @@ def test_it_logs_what_a_profile_of_the_step_gives_and_changes_no_loss(kind, tmp_
     rate = 2 * 3 * p.macs() / logged["patchprof/seconds_per_step"]
     assert logged["patchprof/mfu"] == logged["patchprof/hfu"] == pytest.approx(rate / PEAK)
     assert "patchprof/mfu" in history[-1] and "patchprof/mfu" not in history[0]
+
+
+@pytest.mark.parametrize("accumulation", [1, 2])
+def test_one_long_batch_does_not_stand_for_the_others(tmp_path, accumulation):
+    lengths, model = [24] + [4, 6] * 9 + [4], build("llama")[0]
+
+    class Batches(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return (dict.fromkeys(("input_ids", "labels"), torch.arange(n)) for n in lengths)
+
+    macs = {}
+    for n in set(lengths):
+        with patchprof.profile(model) as p:
+            model(torch.arange(n)[None], labels=torch.arange(n)[None]).loss.backward()
+        macs[n] = p.macs()
+    last = train(
+        "llama",
+        tmp_path,
+        PatchprofCallback(device=Peaks(PEAK)),
+        data=Batches(),
+        max_steps=len(lengths) // accumulation,
+        per_device_train_batch_size=1,
+        gradient_accumulation_steps=accumulation,
+    )[-1]
+    assert last["patchprof/total_macs"] == sum(map(macs.get, lengths))
+    assert macs[4] <= last["patchprof/macs_per_step"] / accumulation <= macs[6]
+    assert 4 <= last["patchprof/tokens_per_second"] / last["patchprof/samples_per_second"] <= 6
 
 
 def test_recomputation_raises_hfu_only_and_profiles_are_saved(tmp_path):
@@ -87,9 +117,13 @@ def test_a_failure_warns_once_and_training_goes_on(tmp_path):
     assert sum("patchprof" in str(warning.message) for warning in caught) == 1
 
 
-def test_an_error_in_a_profiled_step_leaves_torch_clean(tmp_path):
+@pytest.mark.parametrize("where", ["model", "optimizer"])
+def test_an_error_in_a_profiled_step_leaves_torch_clean(tmp_path, monkeypatch, where):
     model, callback = build("gpt2")[0], PatchprofCallback()
-    model.lm_head.register_forward_hook(lambda *_: 1 / 0)
+    if where == "model":
+        model.lm_head.register_forward_hook(lambda *_: 1 / 0)
+    else:
+        monkeypatch.setattr(torch.optim.AdamW, "step", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         train("gpt2", tmp_path, callback, model=model)
 

@@ -1,0 +1,41 @@
+"""A failure in profiling warns once, and the training run goes on."""
+
+import functools
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, TypeVar, cast
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+
+class Guarded:
+    has_failed = False
+
+    def abandon(self) -> None:
+        """Put torch back as it was."""
+        raise NotImplementedError
+
+
+def guarded(method: _F) -> _F:
+    """After any such method of an object has failed, they all do nothing and return None."""
+
+    @functools.wraps(method)
+    def run(self: Guarded, *args: Any, **kwargs: Any) -> Any:
+        if self.has_failed:
+            return None
+        try:
+            return method(self, *args, **kwargs)
+        except Exception as error:
+            self.has_failed = True
+            with suppress(Exception):
+                self.abandon()
+            warn(f"profiling failed, and is off for the rest of this run: {error!r}")
+            return None
+
+    return cast(_F, run)
+
+
+def warn(message: str) -> None:
+    with suppress(RuntimeWarning):  # even where warnings are errors
+        warnings.warn(f"patchprof: {message}", RuntimeWarning, stacklevel=3)
