@@ -8,9 +8,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from torch.nn import Module
+import torch
+from torch.nn import Module, ModuleList
 
-from ..capture.memory import bytes_of
+from ..capture import bytes_of
 from ..extras import require
 from ..rules.tensors import tensors_in
 from .shapes import Input
@@ -27,13 +28,20 @@ _CHOICES = (
     *("moe_topk", "moe_top_k", "moe_k"),
 )
 _IN_EXPERTS = re.compile(r"\.experts\.(?!router|bias$)")
+_patterns: dict[str, dict[str, int]] = {}
 
 
-def builder(source: str, trust_remote_code: bool) -> Callable[[], Module]:
+def builder(
+    source: str, trust_remote_code: bool, layers: int | None = None
+) -> Callable[[], Module]:
     transformers = require("transformers")
     config = _config(transformers, source, trust_remote_code)
+    if layers:
+        _keep_layers(config.get_text_config(), layers)
     config.architectures = config.architectures or []  # some auto classes iterate over it
-    if "flash" in str(config._attn_implementation):  # it costs the same, and needs a GPU
+    if re.search(
+        "flash|flex", str(config._attn_implementation)
+    ):  # it costs the same, and needs a GPU
         config._attn_implementation = None
     for name in config.architectures:
         kind = getattr(transformers, name, None)
@@ -87,6 +95,65 @@ def _settings(file: Path) -> dict[str, Any]:
 def _special_float(value: dict[str, Any]) -> Any:
     """How transformers writes an infinity."""
     return float(value["__float__"]) if value.keys() == {"__float__"} else value
+
+
+def _per_layer_lists(config: Any) -> dict[str, list[Any]]:
+    lists = {key: value for key, value in vars(config).items() if isinstance(value, list | tuple)}
+    return {
+        key: list(value)
+        for key, value in lists.items()
+        if len(value) == config.num_hidden_layers and not key.endswith(("architectures", "_id"))
+    }
+
+
+def _keep_layers(config: Any, layers: int) -> None:
+    if type(getattr(config, "num_hidden_layers", None)) is not int or config.is_encoder_decoder:
+        raise ValueError(f"{type(config).__name__} has no one setting for its number of layers")
+    layers = min(layers, config.num_hidden_layers)
+    vars(config).update({key: value[:layers] for key, value in _per_layer_lists(config).items()})
+    try:
+        config.num_hidden_layers = layers
+    except (AttributeError, NotImplementedError) as error:
+        raise ValueError(f"{type(config).__name__} works out its number of layers") from error
+
+
+def layer_pattern(model: Module) -> dict[str, int]:
+    """How a model's layers repeat: after `leading_layers` others, with a `layer_period`."""
+    config = _text_config(model)
+    count = getattr(config, "num_hidden_layers", None)
+    stacks = [m for m in model.modules() if isinstance(m, ModuleList) and len(m) == count]
+    if not stacks:
+        return {}
+    stack = max(stacks, key=lambda layers: sum(weight.numel() for weight in layers.parameters()))
+    shapes = [[weight.shape for weight in layer.parameters()] for layer in stack]
+    kinds = list(zip(shapes, *_per_layer_lists(config).values(), strict=True))
+    _, leading, period = min(
+        (leading + 2 * period, leading, period)
+        for leading in range(len(kinds))
+        for period in range(1, len(kinds) - leading + 1)
+        if kinds[leading:-period] == kinds[leading + period :]
+    )
+    return {"all_layers": len(kinds), "leading_layers": leading, "layer_period": period}
+
+
+def whole_pattern(source: str, trust_remote_code: bool) -> dict[str, int]:
+    """The `layer_pattern` of a config. A plan asks many times, and building takes a second."""
+    settings = _config(require("transformers"), source, trust_remote_code).to_json_string()
+    if settings not in _patterns:
+        with torch.device("meta"):
+            _patterns[settings] = layer_pattern(builder(source, trust_remote_code)())
+    return _patterns[settings]
+
+
+def head_counts(model: Module) -> dict[str, int]:
+    heads = _setting(model, ("num_attention_heads",))
+    shared = _setting(model, ("num_key_value_heads",))
+    return {"heads": heads, "kv_heads": shared or heads} if heads else {}
+
+
+def lacks_dtype(model: Any) -> bool:
+    """Whether a transformers model is in float32 only because its config names no type."""
+    return _text_config(model) is not None and model.config.dtype is None
 
 
 def usual_inputs(model: Any, seq: int | None) -> list[Input]:
@@ -157,6 +224,13 @@ def call_options(model: Any, kwargs: dict[str, Any], train: bool) -> dict[str, A
     if train and has_head and targets is not None:
         options["labels"] = targets
     return options
+
+
+def prefill_options(model: Any, last_logits_only: bool) -> dict[str, Any]:
+    if not (hasattr(model, "can_generate") and model.can_generate()):
+        raise ValueError(f"{type(model).__name__} does not generate, so it has no decode step")
+    can_skip = "logits_to_keep" in inspect.signature(model.forward).parameters
+    return {"use_cache": True} | ({"logits_to_keep": 1} if last_logits_only and can_skip else {})
 
 
 def _setting(model: Module, keys: tuple[str, ...]) -> int | None:

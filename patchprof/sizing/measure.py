@@ -2,9 +2,8 @@
 
 import copy
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from itertools import chain
 from typing import Any
 
 import torch
@@ -14,121 +13,113 @@ from torch.nn.parameter import is_lazy
 from ..api import check_model, profile
 from ..latency import Latency, measure_latency
 from ..reports.profile import Profile
-from ..results import names, units
-from . import huggingface, specs, training
-from .shapes import Input, parse_input
+from . import arguments, huggingface, pending_compat, specs, training
+from .autocast import autocast
+from .building import Built, build
+from .request import Request
+from .shapes import Input, parse_inputs
 from .values import NeedsValuesError
 from .weightless import weightless
 
 _SMALL_MODEL = 2**29  # bytes of weights that are cheap to make for real
-_DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "fp64": "float64"}
+
+Progress = Callable[[str], None]
 
 
 def size(
     model: str | Module,
     *,
-    inputs: Sequence[str | Sequence[int]] | None = None,
+    inputs: Any = None,
     batch: int | None = None,
     seq: int | None = None,
+    image: str | Sequence[int] | int | None = None,
     device: str | None = None,
     dtype: str | torch.dtype | None = None,
+    precision: str | None = None,
+    quantize: str | None = None,
     train: bool = False,
     optimizer: str = "adamw",
     checkpointing: bool | str = False,
     lora: int | None = None,
     lora_targets: Sequence[str] | None = None,
     decode: bool = False,
+    gpus: int | None = None,
+    shard: str | None = None,
+    tp: int | None = None,
     repeat: int | None = None,
     trust_remote_code: bool = False,
-    progress: Callable[[str], None] = lambda stage: None,
+    progress: Progress = lambda stage: None,
 ) -> Profile:
     """What one forward pass, training step or decode step of a model costs.
 
     `model` is a spec such as ``"hf:FOLDER"``, or a module, which is copied and left as it is. It
-    runs without weights unless a `device` is given. The other arguments are the flags of
-    ``patchprof model``. `progress` is called with the name of each stage.
+    runs without weights unless a `device` is given. `inputs` are shapes, or real arguments as a
+    tensor, a tuple or a mapping. With several `gpus` the profile is the first one's, and `batch`
+    is one replica's. The other arguments are the flags of ``patchprof model``. `progress` is
+    called with the name of each stage.
     """
-    numbers = {"batch": batch, "seq": seq, "lora": lora, "repeat": repeat}
-    for name, number in numbers.items():
-        if number is not None and (not isinstance(number, int) or number < 1):
-            raise ValueError(f"{name} is a whole number from 1 up, not {number!r}")
-    for is_wrong, problem in (
-        (train and decode, "choose either train or decode"),
-        (checkpointing and not train, "checkpointing only matters to training; add --train"),
-        (checkpointing not in (False, True, "reentrant"), 'checkpointing is True or "reentrant"'),
-        (lora_targets and not lora, "give the adapters' rank with --lora"),
-        (repeat and device in (None, "meta"), "only a real run can be timed; add --device"),
-        (inputs and seq, "give either the inputs' shapes or a length, not both"),
-    ):
-        if is_wrong:
-            raise ValueError(problem)
-    if isinstance(inputs, str) or (inputs and isinstance(inputs[0], int)):
-        inputs = [inputs]  # type: ignore[list-item]
-    given = [parse_input(shape) for shape in inputs or ()]
+    options = {name: value for name, value in locals().items() if name not in ("model", "progress")}
+    return run(model, Request(**options), progress)
+
+
+def run(model: str | Module, request: Request, progress: Progress = lambda stage: None) -> Profile:
+    given = parse_inputs(request.inputs)
     if isinstance(model, str):
-        source = specs.find(model, trust_remote_code)
+        source = specs.find(model, request.trust_remote_code, request.layers)
     else:
         check_model(model)
         source = specs.existing(model)
-    job = _Job(
-        source,
-        given,
-        batch,
-        seq,
-        None if dtype is None else _dtype(dtype),
-        names.check("optimizer", optimizer, training.OPTIMIZERS) if train else None,
-        checkpointing,
-        (lora, lora_targets) if lora else None,
-        decode,
-        repeat,
-        progress,
-    )
+    job = _Job(source, request, given, progress)
     with torch.random.fork_rng(devices=[]):
         try:
-            return job.run(_device(device or "meta"))
+            result = job.run(_device(request.device or "meta"))
         except NeedsValuesError as error:
-            if device is not None or job.weight_bytes > _SMALL_MODEL:
+            if not job.can_run_for_real:
                 raise
             reason = f"{error.finding}, so it ran on the CPU, and the counts hold for random data"
-        result = job.run(torch.device("cpu"))
-        return replace(result, notes=(*result.notes, reason))
+            result = job.run(torch.device("cpu"))
+            result = replace(result, notes=(*result.notes, reason))
+    if request.layers:
+        result.extras |= _whole_pattern(model, request, result)
+    return result
+
+
+def _whole_pattern(spec: Any, request: Request, result: Profile) -> dict[str, int]:
+    """How the layers repeat in the model that was cut short."""
+    if not (isinstance(spec, str) and spec.startswith("hf:") and "layers" in result.extras):
+        raise ValueError("only a transformers config with one stack of layers can be cut short")
+    return huggingface.whole_pattern(spec.removeprefix("hf:"), request.trust_remote_code)
 
 
 @dataclass
 class _Job:
     source: specs.Source
+    request: Request
     inputs: list[Input]
-    batch: int | None
-    seq: int | None
-    dtype: torch.dtype | None
-    optimizer: str | None  # None: no training
-    checkpointing: bool | str
-    lora: tuple[int, Sequence[str] | None] | None
-    decode: bool
-    repeat: int | None
-    progress: Callable[[str], None]
-    weight_bytes: int = 0
+    progress: Progress
+    can_run_for_real: bool = False
 
     def run(self, device: torch.device) -> Profile:
+        request = self.request
         torch.default_generator.manual_seed(0)
-        with weightless() if device.type == "meta" else nullcontext() as values:
+        with ExitStack() as setting:
+            if request.ranks > 1:
+                setting.enter_context(pending_compat.fake_world(request.ranks))
+            values = None
+            if device.type == "meta":
+                values = setting.enter_context(weightless(mixed=request.mixed is not None))
             self.progress("building the model")
-            model = self._build(device)
+            built = build(self.source, request, device)
+            model = built.model
+            self.can_run_for_real = _is_cheap_for_real(built, request)
             if values:
-                values.forget(list(model.parameters()))  # how they start says nothing of training
-            dropped_layers = self.optimizer and huggingface.turn_off_layer_drop(model)
-            inputs = self.inputs or self.source.usual_inputs(model, self.seq)
-            if len(inputs) == 1 and getattr(model, "main_input_name", None) == "input_ids":
-                inputs = [inputs[0]._replace(name=inputs[0].name or "input_ids")]
-            if self.batch:
-                inputs = [one._replace(shape=(self.batch, *one.shape[1:])) for one in inputs]
-            described = ", ".join(
-                f"{one.name or ''} {units.shape(one.shape)}".strip() for one in inputs
-            )
+                values.adopt(model)
+            inputs = self._inputs(model)
+            described = arguments.describe(inputs)
             self.progress(f"running on {described}")
             try:
                 with torch.no_grad():
-                    result = self._measure(model, inputs, device)
+                    result = self._measure(built, inputs, device)
             except NeedsValuesError:
                 raise
             except (RuntimeError, TypeError, LookupError, AssertionError, AttributeError) as error:
@@ -137,76 +128,72 @@ class _Job:
                     " or give a factory whose module makes the other arguments):"
                     f" {type(error).__name__}: {error}"
                 ) from error
-        subject = "this is one decode step after a prefill of" if self.decode else "the input is"
-        notes = [f"{subject} {described}", *_caveats(model, inputs)]
-        notes += ["LayerDrop is off, so that every layer counts"] if dropped_layers else []
+        subject = "this is one decode step after a prefill of" if request.decode else "the input is"
+        notes = [f"{subject} {described}", *_caveats(model, inputs), *built.notes]
         notes += values.notes.values() if values else ()
-        active = huggingface.active_params(model)
-        extras = result.extras | ({"active_params": active} if active else {})
-        return replace(result, notes=(*notes, *result.notes), extras=extras)
-
-    def _build(self, device: torch.device) -> Module:
-        with torch.device(device):
-            model = self.source.build()
-            check_model(model)
-            model = _copy_on(device, model) if self.source.is_shared else model.to(device)
-            if self.dtype:
-                model.to(self.dtype)
-            if self.lora:
-                model = training.with_lora(model, *self.lora)
-        if self.checkpointing:
-            training.enable_checkpointing(model, reentrant=self.checkpointing == "reentrant")
-        self.weight_bytes = sum(
-            weight.nbytes for weight in model.parameters() if not is_lazy(weight)
+        return replace(
+            result,
+            notes=(*notes, *result.notes),
+            extras=_figures(model, request, inputs) | result.extras,
+            setup=_choices(built, request),
         )
-        return model.train(self.optimizer is not None)
 
-    def _measure(self, model: Module, inputs: list[Input], device: torch.device) -> Profile:
-        tensors = [(one.name, _tensor(one, model, device)) for one in inputs]
-        args = [tensor for name, tensor in tensors if name is None]
-        kwargs: dict[str, Any] = {name: tensor for name, tensor in tensors if name}
-        kwargs |= huggingface.call_options(model, kwargs, self.optimizer is not None)
-        if self.decode:
-            return self._measure_decoding(model, kwargs, device)
+    def _inputs(self, model: Module) -> list[Input]:
+        inputs = self.inputs or self.source.usual_inputs(model, self.request.seq)
+        if len(inputs) == 1 and getattr(model, "main_input_name", None) == "input_ids":
+            inputs = [inputs[0]._replace(name=inputs[0].name or "input_ids")]
+        return arguments.with_batch(inputs, self.request.batch) if self.request.batch else inputs
 
-        def forward() -> Any:
-            return model(*args, **kwargs)
+    def _measure(self, built: Built, inputs: list[Input], device: torch.device) -> Profile:
+        request, model = self.request, built.model
+        args, kwargs = arguments.make(inputs, model, device)
+        kwargs = huggingface.call_options(model, kwargs, request.train) | kwargs
 
-        if self.optimizer is None:
-            return self._profile(model, device, lambda: forward)
-        step = training.training_step(model, forward, self.optimizer)
-        with profile(model):  # so that an error can name its module
-            step()  # the optimizer's state exists from the second step on
+        def call(runner: Module, *args: Any, **kwargs: Any) -> Any:
+            with autocast(device, built.autocast):
+                return runner(*args, **kwargs)
+
+        if request.decode or request.prefill:
+            return self._measure_generation(model, call, kwargs, device)
+        if not request.train:
+            return self._profile(model, device, lambda: lambda: call(model, *args, **kwargs))
+        trainer = training.Trainer(model, lambda runner: call(runner, *args, **kwargs))
+        if built.needs_ddp:
+            trainer.replicate(built.mesh)
+        shard_over = built.mesh.get_group("copies") if request.sharding == "zero1" else None
+        trainer.warm_up(request.optimizer, shard_over)
 
         def prepare() -> Callable[[], None]:
             model.zero_grad()
-            return step
+            return trainer.step
 
         return self._profile(model, device, prepare)
 
-    def _measure_decoding(
-        self, model: Any, kwargs: dict[str, Any], device: torch.device
+    def _measure_generation(
+        self, model: Any, call: Callable[..., Any], kwargs: dict[str, Any], device: torch.device
     ) -> Profile:
-        if not (hasattr(model, "can_generate") and model.can_generate()):
-            raise ValueError(f"{type(model).__name__} does not generate, so it has no decode step")
+        kwargs = kwargs | huggingface.prefill_options(model, self.request.prefill)
         with profile(model, memory=True) as prefill:
-            output = model(**kwargs | {"use_cache": True})
-        call, cache_bytes = huggingface.next_token_call(kwargs, output)
+            output = call(model, **kwargs)
+        following, cache_bytes = huggingface.next_token_call(kwargs, output)
         del output
-        # A step grows its cache, so each gets a copy.
-        result = self._profile(model, device, lambda: _bound(model, copy.deepcopy(call)))
-        extras = {
-            "context": kwargs[huggingface.generated_ids(kwargs)].shape[1],
+        context = kwargs[huggingface.generated_ids(kwargs)].shape[1]
+        extras = {"context": context, "kv_cache_bytes": cache_bytes}
+        if not self.request.decode:
+            return replace(prefill, extras=extras, timed=False, device=device.type)
+
+        def prepare() -> Callable[[], Any]:
+            own = copy.deepcopy(following)  # a step grows its cache
+            return lambda: call(model, **own)
+
+        result = self._profile(model, device, prepare)
+        extras |= {
             "prefill_macs": prefill.macs(),
             "prefill_flops": prefill.flops(),
             "prefill_peak_bytes": prefill.peak_bytes or 0,
-            "kv_cache_bytes": cache_bytes,
         }
-        short = (
-            [f"the prefill left {', '.join(prefill.uncounted)} uncounted"]
-            if prefill.uncounted
-            else []
-        )
+        missed = ", ".join(prefill.uncounted)
+        short = [f"the prefill left {missed} uncounted"] if missed else []
         return replace(result, extras=extras, notes=(*result.notes, *short))
 
     def _profile(self, model: Module, device: torch.device, prepare: Callable[[], Any]) -> Profile:
@@ -224,40 +211,50 @@ class _Job:
             for row in tracked
         )
         notes = tracked.notes
-        if self.repeat:
-            samples = [
-                measure_latency(prepare(), warm_up=0, runs=1).median for _ in range(self.repeat)
-            ]
+        if repeat := self.request.repeat:
+            samples = [measure_latency(prepare(), warm_up=0, runs=1).median for _ in range(repeat)]
             notes += (f"unprofiled, a run takes {Latency.of(samples)}",)
         return replace(tracked, modules=rows, notes=notes)
 
 
-def _bound(model: Module, kwargs: dict[str, Any]) -> Callable[[], Any]:
-    return lambda: model(**kwargs)
+def _is_cheap_for_real(built: Built, request: Request) -> bool:
+    if request.device or request.ranks > 1 or built.quantized or request.optimizer == "adamw-8bit":
+        return False
+    weights = (weight for weight in built.model.parameters() if not is_lazy(weight))
+    return sum(weight.nbytes for weight in weights) <= _SMALL_MODEL
 
 
-def _copy_on(device: torch.device, model: Module) -> Module:
-    """A copy on `device`, made without first copying the weights where they are."""
-    moved: dict[int, Any] = {}
-    for weight in chain(model.parameters(), model.buffers()):
-        if not is_lazy(weight):
-            data = weight.detach().to(device, copy=True)
-            is_parameter = isinstance(weight, torch.nn.Parameter)
-            moved[id(weight)] = (
-                torch.nn.Parameter(data, weight.requires_grad) if is_parameter else data
-            )
-    return copy.deepcopy(model, moved)
+def _figures(model: Module, request: Request, inputs: list[Input]) -> dict[str, int]:
+    shapes = {one.name: one.shape for one in inputs}
+    ids = shapes.get("input_ids") or shapes.get("decoder_input_ids") or ()
+    batch = next((one.shape[0] for one in inputs if one.shape), 1)
+    pattern = huggingface.layer_pattern(model)
+    figures = {
+        "gpus": request.ranks,
+        "tp": request.tensor_ranks,
+        "batch": batch,
+        "seq": ids and ids[-1],
+        "tokens": ids and batch * (1 if request.decode else ids[-1]),
+        "lora": request.lora,
+        "layers": pattern.get("all_layers"),
+        "active_params": huggingface.active_params(model),
+    }
+    known = {name: figure for name, figure in figures.items() if figure}
+    return known | pattern | huggingface.head_counts(model)
 
 
-def _tensor(described: Input, model: Module, device: torch.device) -> torch.Tensor:
-    floating = (weight.dtype for weight in model.parameters() if weight.is_floating_point())
-    is_ids = (described.name or "").endswith(("_ids", "_mask"))
-    usual = torch.int64 if is_ids else next(floating, torch.float32)
-    dtype = _dtype(described.dtype) if described.dtype else usual
-    if dtype.is_floating_point or dtype.is_complex:
-        return torch.randn(described.shape, device=device).to(dtype)
-    value = huggingface.ordinary_token(model) if "input_ids" in (described.name or "") else 1
-    return torch.full(described.shape, value, dtype=dtype, device=device)
+def _choices(built: Built, request: Request) -> dict[str, str]:
+    tasks = {"train": request.train, "decode": request.decode, "prefill": request.prefill}
+    style = "reentrant" if request.checkpointing == "reentrant" else "non-reentrant"
+    choices = {
+        "task": next((task for task, is_chosen in tasks.items() if is_chosen), "forward"),
+        "precision": built.precision,
+        "quantize": built.quantized,
+        "optimizer": request.train and request.optimizer,
+        "checkpointing": request.checkpointing and style,
+        "shard": request.sharding,
+    }
+    return {name: choice for name, choice in choices.items() if isinstance(choice, str)}
 
 
 def _caveats(model: Module, inputs: list[Input]) -> list[str]:
@@ -265,18 +262,9 @@ def _caveats(model: Module, inputs: list[Input]) -> list[str]:
     longest, found = huggingface.longest_sequence(model), []
     if longest and given.get("input_ids", (0,))[-1] > longest:
         found.append(f"the input is longer than the {longest:,} positions in the model's config")
-    config = getattr(model, "config", None)
-    if getattr(config, "quantization_config", None):
-        found.append("quantization_config is not applied, so the real weights are smaller")
-    if hasattr(config, "vision_config") and "pixel_values" not in given:
+    if hasattr(getattr(model, "config", None), "vision_config") and "pixel_values" not in given:
         found.append("the input holds no image, so the vision tower's work is not included")
     return found
-
-
-def _dtype(given: str | torch.dtype) -> torch.dtype:
-    known = {name: kind for name, kind in vars(torch).items() if isinstance(kind, torch.dtype)}
-    name = str(given).lower().removeprefix("torch.")
-    return known[names.check("dtype", _DTYPES.get(name, name), known)]
 
 
 def _device(name: str) -> torch.device:

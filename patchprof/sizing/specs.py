@@ -32,13 +32,14 @@ def existing(model: Any) -> Source:
     return Source(lambda: model, inputs_of_any, is_shared=True)
 
 
-def find(spec: str, trust_remote_code: bool) -> Source:
+def find(spec: str, trust_remote_code: bool, layers: int | None = None) -> Source:
     kind, _, name = spec.partition(":")
     if not name:
         hint = f"; perhaps hf:{spec}" if "/" in spec and not spec.endswith(".py") else ""
         raise ValueError(f"{spec!r} names no model; write {_FORMS}{hint}")
     if kind == "hf":
-        return Source(huggingface.builder(name, trust_remote_code), huggingface.usual_inputs)
+        build = huggingface.builder(name, trust_remote_code, layers)
+        return Source(build, huggingface.usual_inputs)
     if kind in ("torchvision", "timm"):
         return _torchvision(name) if kind == "torchvision" else _timm(name)
     return _factory(*spec.rsplit(":", 1))

@@ -8,15 +8,7 @@ from torch.nn import Module
 
 from ..extras import require
 from ..rules.tensors import tensors_in
-
-OPTIMIZERS: dict[str, Callable[[Any], Any]] = {
-    "adamw": torch.optim.AdamW,
-    "adam": torch.optim.Adam,
-    "adafactor": torch.optim.Adafactor,
-    "sgd": torch.optim.SGD,
-    "momentum": lambda weights: torch.optim.SGD(weights, momentum=0.9),
-    "none": lambda weights: None,
-}
+from .optimizers import make_optimizer
 
 
 def enable_checkpointing(model: Any, reentrant: bool) -> None:
@@ -32,31 +24,49 @@ def enable_checkpointing(model: Any, reentrant: bool) -> None:
         )
 
 
-def with_lora(model: Module, rank: int, targets: Sequence[str] | None) -> Module:
-    """The adapters go into the model itself, so its modules keep their names."""
+def add_adapters(model: Module, rank: int, targets: Sequence[str] | None) -> None:
+    """peft puts them into the model itself. Its wrapper is dropped, so modules keep their names."""
     peft = require("peft")
-    config = peft.LoraConfig(r=rank, target_modules=list(targets) if targets else None)
+    named = [targets] if isinstance(targets, str) else list(targets or ())
+    chosen = "all-linear" if named == ["all-linear"] else named or None
     try:
-        return peft.inject_adapter_in_model(config, model)
+        peft.get_peft_model(model, peft.LoraConfig(r=rank, target_modules=chosen))
     except ValueError as error:
         raise ValueError(f"name the layers to adapt with --lora-targets: {error}") from error
 
 
-def training_step(
-    model: Module, forward: Callable[[], Any], optimizer_name: str
-) -> Callable[[], None]:
-    weights = [weight for weight in model.parameters() if weight.requires_grad]
-    if not weights:
-        raise ValueError(f"{type(model).__name__} has no trainable parameters")
-    optimizer = OPTIMIZERS[optimizer_name](weights)
+class Trainer:
+    """The usual loop: the model's output stays alive until the optimizer has stepped."""
 
-    def step() -> None:
+    def __init__(self, model: Module, forward: Callable[[Module], Any]) -> None:
+        self.runner, self._forward = model, forward
+        self._weights = [weight for weight in model.parameters() if weight.requires_grad]
+        self._optimizer: Any = None
+        if not self._weights:
+            raise ValueError(f"{type(model).__name__} has no trainable parameters")
+
+    def replicate(self, mesh: Any) -> None:
+        """DDP must be told of unused weights. It sorts its buckets again after its first step."""
+        from .data_parallel import replicate
+
+        self.step()
+        has_unused = any(weight.grad is None for weight in self._weights)
+        self.runner = replicate(self.runner, mesh, has_unused)
+        self.step()
+
+    def warm_up(self, optimizer: str, shard_over: Any) -> None:
+        """The optimizer's state exists from the second step on."""
+        self._optimizer = make_optimizer(optimizer, self._weights, shard_over)
+        self.step()
+        self.runner.zero_grad()
+
+    def step(self) -> None:
+        self.runner.zero_grad()
         with torch.enable_grad():
-            _loss(forward()).backward()
-        if optimizer:
-            optimizer.step()
-
-    return step
+            output = self._forward(self.runner)
+            _loss(output).backward()
+        if self._optimizer:
+            self._optimizer.step()
 
 
 def _loss(output: Any) -> torch.Tensor:

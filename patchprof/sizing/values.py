@@ -5,27 +5,34 @@ constants and the token ids alone, so they are worked out on the CPU beside thei
 """
 
 import weakref
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import Module
 
-from ..capture import internals
-from ..capture.fallback import count_as_run
-from ..capture.threads import local
+from .. import compat
+from ..capture import count_as_run, frames, receiver, unobserved
 from ..rules.lookup import operator_name
 from ..rules.tensors import tensors_in
+from . import masks, meta_kernels, pending_compat
+from .meta_kernels import map_tensors
 
 _LARGEST_KNOWN = 2**24  # bytes
+_LARGEST_FILLED = 2**16  # bytes of floats; larger ones are gradients and optimizer state
 _META = torch.device("meta")
 _FAMILIAR = {"_local_scalar_dense": "item() or bool()", "_to_copy": "cpu() or tolist()"}
+# These read no value of their first argument.
+_SHAPED_LIKE = {"zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full"}
+_OVERWRITING = {"copy", "fill", "zero"}
 
 
 class NeedsValuesError(RuntimeError):
     """A model cannot run without its weights."""
 
-    def __init__(self, operator: str, problem: str) -> None:
-        self.finding = f"{_running_module()} calls {operator}, which {problem}"
+    def __init__(self, operator: str, problem: str, module: str = "the model") -> None:
+        self.finding = f"{module} calls {operator}, which {problem}"
         super().__init__(f"{self.finding}; run it for real with --device cpu (device='cpu')")
 
 
@@ -34,74 +41,93 @@ class _Known(NamedTuple):
     is_assumed: bool  # it follows from a choice, such as a router's, that was made up
 
 
-class KnownValues(internals.OwnMode):
+class KnownValues(compat.OwnMode):
     supports_higher_order_operators = False
 
     def __init__(self) -> None:
         super().__init__()
         self._known: weakref.WeakKeyDictionary[Any, _Known] = weakref.WeakKeyDictionary()
+        self._large = masks.LargeMasks(self._value_if_known)
+        self._names: dict[int, str] = {}
         self.notes: dict[str, str] = {}
+
+    def adopt(self, model: Module) -> None:
+        """How the weights start says nothing of trained ones, so their values are forgotten."""
+        self._names = {id(module): name for name, module in model.named_modules()}
+        self.forget(list(model.parameters()))
 
     def forget(self, tensors: Any) -> None:
         for tensor in tensors_in(tensors):
             if tensor.is_meta:
                 self._known.pop(tensor.untyped_storage(), None)
 
+    def rows_of(self, mask: Tensor) -> masks.Rows | None:
+        return unobserved(self._large.rows_of, mask)
+
     def __torch_dispatch__(
         self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        name = operator_name(internals.qualified_name(operator))
+        if types and any(hasattr(kind, "__tensor_flatten__") for kind in types):
+            if operator.namespace != "c10d":
+                return NotImplemented  # its work on the tensors inside it comes back here
+            args = map_tensors(compat.local_shard, args)
+        if pending_compat.is_faking():  # DTensor tries each operator on fake tensors first
+            return operator(*args, **kwargs)
+        name = _name_of(operator)
+        if operator.is_view:
+            return operator(*args, **kwargs)
         inputs = [tensor for tensor in tensors_in((args, kwargs)) if tensor.is_meta]
-        known = [self._known.get(tensor.untyped_storage()) for tensor in inputs]
+        known = [self._known.get(tensor.untyped_storage()) for tensor in _read(name, inputs)]
         is_known, is_assumed = all(known), any(value.is_assumed for value in known if value)
         try:
-            result = _on_meta(name, operator, args, kwargs)
+            result = meta_kernels.run(name, operator, args, kwargs)
         except RuntimeError as error:
             if not (inputs and _is_for_want_of_values(operator, error)):
                 raise
             if not is_known:
+                problem = "needs values that weightless tensors lack"
                 raise NeedsValuesError(
-                    _FAMILIAR.get(name, name), "needs values that weightless tensors lack"
+                    _FAMILIAR.get(name, name), problem, self._caller()
                 ) from error
             return self._answer(operator, args, kwargs, is_assumed)
-        if not operator.is_view:
-            call = args, kwargs
-            local.state.unobserved(self._follow, name, operator, call, result, is_known, is_assumed)
+        if operator.namespace != "c10d":
+            unobserved(self._follow, name, operator, (args, kwargs), result, is_known, is_assumed)
         return result
 
     def _answer(self, operator: Any, args: Any, kwargs: Any, is_assumed: bool) -> Any:
         """Run on the CPU an operator whose result, or its shape, depends on values."""
-        if is_assumed:
-            self.notes.setdefault(
-                "routing",
-                f"{_running_module()} routes by values that are not known without weights, so"
-                " tokens are assumed to be spread evenly over the choices",
+        if is_assumed and "routing" not in self.notes:
+            self.notes["routing"] = (
+                f"{self._caller()} routes by values that are not known without weights, so"
+                " tokens are assumed to be spread evenly over the choices"
             )
-        result = local.state.unobserved(self._work_out, operator, args, kwargs, is_assumed)
+        result = unobserved(self._work_out, operator, args, kwargs, is_assumed)
         count_as_run(operator, args, kwargs, result)
         return result
 
     def _work_out(self, operator: Any, args: Any, kwargs: Any, is_assumed: bool) -> Any:
         result = answer = self._on_cpu(operator, args, kwargs)
         is_moved = kwargs.get("device", _META) != _META
-        if not (is_moved or internals.written_arguments(operator, args, kwargs)):
-            result = _map_tensors(lambda t: torch.empty_like(t, device=_META), answer)
+        if not (is_moved or compat.written_arguments(operator, args, kwargs)):
+            result = map_tensors(lambda t: torch.empty_like(t, device=_META), answer)
         self._remember(result, answer, is_assumed)
         return result
 
     def _follow(
         self, name: str, operator: Any, call: Any, result: Any, is_known: bool, is_assumed: bool
     ) -> None:
-        written = internals.written_arguments(operator, *call)
+        is_mutating = pending_compat.is_mutating(operator)
+        written = compat.written_arguments(operator, *call) if is_mutating else []
         outputs = [tensor for tensor in tensors_in((result, written)) if tensor.is_meta]
         is_small = all(t.untyped_storage().nbytes() <= _LARGEST_KNOWN for t in outputs)
-        is_arbitrary = torch.Tag.nondeterministic_seeded in operator.tags or "empty" in name
-        if outputs and is_small and is_known and not is_arbitrary:
+        if is_known and is_small and outputs and not _is_arbitrary(name, operator):
             try:
                 self._remember(result, self._on_cpu(operator, *call), is_assumed)
                 return
             except (RuntimeError, IndexError):  # the CPU is stricter, or lacks the kernel
                 pass
+        if not is_small:
+            self._large.follow(name, operator, call, outputs)
         self.forget(written)
         if name in ("topk", "argmax", "max") and is_small and outputs and call[0][1:]:
             self._assume_even_choices(name, outputs[-1], *call[0])
@@ -116,7 +142,15 @@ class KnownValues(internals.OwnMode):
             self._remember(indices, picks if along is None else picks.movedim(-1, along), True)
 
     def _on_cpu(self, operator: Any, args: Any, kwargs: Any) -> Any:
-        args, kwargs = _map_tensors(self._value, (args, kwargs))
+        name = _name_of(operator)
+        if name in _OVERWRITING and args[0].is_meta:
+            key = args[0].untyped_storage()
+            if key not in self._known:
+                self._known[key] = _Known(torch.UntypedStorage(key.nbytes(), device="cpu"), False)
+        elif name in _SHAPED_LIKE:  # which may be far larger than the result
+            like = torch.empty((), dtype=args[0].dtype, device="cpu").expand(args[0].shape)
+            args = like, *args[1:]
+        args, kwargs = map_tensors(self._value, (args, kwargs))
         return operator(
             *args, **(kwargs | {"device": torch.device("cpu")} if "device" in kwargs else kwargs)
         )
@@ -127,6 +161,12 @@ class KnownValues(internals.OwnMode):
         storage = self._known[tensor.untyped_storage()].storage
         view = torch.empty(0, dtype=tensor.dtype, device="cpu")
         return view.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+    def _value_if_known(self, tensor: Tensor) -> Tensor | None:
+        known = self._known.get(tensor.untyped_storage()) if tensor.is_meta else None
+        return (
+            self._value(tensor) if not tensor.is_meta or (known and not known.is_assumed) else None
+        )
 
     def _remember(self, result: Any, answer: Any, is_assumed: bool) -> None:
         for tensor, value in zip(tensors_in(result), tensors_in(answer), strict=True):
@@ -141,21 +181,33 @@ class KnownValues(internals.OwnMode):
                 )
                 self._value(tensor).copy_(value)
 
+    def _caller(self) -> str:
+        modules = (owner for frame in frames() if isinstance(owner := receiver(frame), Module))
+        module = next((module for module in modules if id(module) in self._names), None)
+        name = self._names.get(id(module))
+        return f"{name} ({type(module).__name__})" if name else "the model"
 
-def _map_tensors(function: Any, value: Any) -> Any:
-    return internals.tree_map(lambda x: function(x) if isinstance(x, Tensor) else x, value)
+
+@cache
+def _name_of(operator: Any) -> str:
+    return operator_name(compat.qualified_name(operator))
 
 
-def _on_meta(name: str, operator: Any, args: Any, kwargs: Any) -> Any:
-    if name != "_grouped_mm" or not args[0].is_meta or args[0].dtype == torch.bfloat16:
-        return operator(*args, **kwargs)
-    # Its meta kernel takes only bfloat16, though the real ones take more.
-    first, second, *rest = args
-    narrow = local.state.unobserved(
-        lambda: operator(first.bfloat16(), second.bfloat16(), *rest, **kwargs).to(first.dtype)
-    )
-    count_as_run(operator, args, kwargs, narrow)
-    return narrow
+def _read(name: str, inputs: list[Tensor]) -> list[Tensor]:
+    """The inputs whose values decide an operator's result."""
+    if not inputs or not (name in _SHAPED_LIKE or name in _OVERWRITING):
+        return inputs
+    first = inputs[0]
+    if name.startswith("new_"):
+        return inputs[1:]
+    is_whole = name in _SHAPED_LIKE or first.nbytes == first.untyped_storage().nbytes()
+    is_cheap = not first.is_floating_point() or first.nbytes <= _LARGEST_FILLED
+    return inputs[1:] if is_whole and is_cheap else inputs
+
+
+def _is_arbitrary(name: str, operator: Any) -> bool:
+    is_foreign = operator.namespace.startswith("_c10d")  # its result comes from other ranks
+    return is_foreign or torch.Tag.nondeterministic_seeded in operator.tags or "empty" in name
 
 
 def _is_for_want_of_values(operator: Any, error: RuntimeError) -> bool:
@@ -165,11 +217,3 @@ def _is_for_want_of_values(operator: Any, error: RuntimeError) -> bool:
         or isinstance(error, NotImplementedError)
         or "meta tensor" in str(error).lower()
     )
-
-
-def _running_module() -> str:
-    if not local.state.stacks:
-        return "the model"
-    node = local.state.stacks[-1].locate().node
-    name = ".".join(reversed([above.label for above in node.lineage() if above.parent]))
-    return f"{name} ({node.type})" if name else "the model"

@@ -1,27 +1,53 @@
-"""Running a model's real code on the meta device as a real device would run it."""
+"""Running a model's real code on the meta device as a GPU would run it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..capture import internals
+from .. import compat
 from ..rules.tensors import tensors_in
+from . import autocast
+from .kernels import cuda_kernels
 from .values import KnownValues
 
 _FROM_DATA = ("tensor", "as_tensor", "new_tensor")
 
 
 @contextmanager
-def weightless() -> Iterator[KnownValues]:
+def weightless(mixed: bool = False) -> Iterator[KnownValues]:
+    """`mixed`: autocast will be used. Watching for it slows every operator that it covers."""
+    values = KnownValues()
+    kernels, policies = cuda_kernels(values), autocast.POLICIES if mixed else {}
     with ExitStack() as cleanup:
-        kernels = {"scaled_dot_product_attention": _fused_attention}
-        cleanup.callback(internals.register_ahead_of_modes(kernels))
+        stand_ins = {
+            name: _as_on_cuda(name, kernels.get(name), policies.get(name))
+            for name in {*kernels, *policies}
+        }
+        cleanup.callback(compat.register_ahead_of_modes(stand_ins))
         cleanup.enter_context(_KeepingLiterals())
-        yield cleanup.enter_context(KnownValues())
+        yield cleanup.enter_context(values)
+
+
+def _as_on_cuda(spelling: str, kernel: Any, policy: Any) -> Callable[..., Any]:
+    """An operator that first follows its autocast policy, then tries CUDA's kernel."""
+    name, _, overload = spelling.partition(".")
+    operator = getattr(getattr(torch.ops.aten, name), overload or "default")
+
+    def run(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        is_meta = next(tensors_in(args)).is_meta
+        if is_meta and policy and torch.is_autocast_enabled("cpu"):
+            args, kwargs = policy((args, kwargs))
+            with autocast.suspended():
+                return operator(*args, **kwargs)
+        result = kernel(*args, **kwargs) if is_meta and kernel else NotImplemented
+        if result is NotImplemented:
+            return compat.carry_on(operator, keys, *args, **kwargs)
+        return result
+
+    return run
 
 
 class _KeepingLiterals(TorchFunctionMode):
@@ -45,16 +71,3 @@ def _indices_on_cpu(index: Any) -> Any:
         return tuple(_indices_on_cpu(part) if isinstance(part, list) else part for part in index)
     is_literal = index and all(isinstance(position, int) for position in index)
     return torch.tensor(index, device="cpu") if is_literal else index
-
-
-def _fused_attention(
-    keys: Any, query: Tensor, key: Tensor, value: Tensor, *rest: Any, **options: Any
-) -> Any:
-    """On meta torch spells attention out, and keeps every score matrix. Real devices do not."""
-    mask, is_causal = rest[0] if rest else None, any(rest[2:])
-    can_fuse = query.dim() == 4 and query.shape[-1] == value.shape[-1] and len(query) == len(key)
-    if not (query.is_meta and can_fuse) or (mask is not None and mask.requires_grad):
-        operator = torch.ops.aten.scaled_dot_product_attention.default
-        return internals.carry_on(operator, keys, query, key, value, *rest, **options)
-    mask = None if mask is None else mask.to(query.dtype)
-    return internals.fused_attention(query, key, value, attn_mask=mask, is_causal=is_causal)

@@ -1,0 +1,114 @@
+"""Building a model, and setting it up as a request asks."""
+
+import copy
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import Any
+
+import torch
+from torch.nn import Module
+from torch.nn.parameter import is_lazy
+
+from ..api import check_model
+from . import huggingface, quantization, specs, training
+from .request import SHORT_NAMES, ImpossibleError, Request
+
+
+@dataclass
+class Built:
+    model: Module
+    precision: str
+    quantized: str | None = None
+    autocast: torch.dtype | None = None
+    mesh: Any = None  # None: one GPU
+    needs_ddp: bool = False
+    notes: list[str] = field(default_factory=list)
+
+
+def build(source: specs.Source, request: Request, device: torch.device) -> Built:
+    with torch.device(device):
+        model = source.build()
+        check_model(model)
+        model = _copy_on(device, model) if source.is_shared else model.to(device)
+        notes: list[str] = []
+        scheme = _scheme(model, request, device, notes)
+        dtype = _set_dtype(model, request, scheme is not None)
+        if request.lora:
+            training.add_adapters(model, request.lora, request.lora_targets)
+    if scheme and scheme.is_bitsandbytes and request.train:
+        model.float()  # as peft's prepare_model_for_kbit_training does
+    if request.checkpointing:
+        training.enable_checkpointing(model, reentrant=request.checkpointing == "reentrant")
+    if request.train and huggingface.turn_off_layer_drop(model):
+        notes.append("LayerDrop is off, so that every layer counts")
+    precision = request.precision or SHORT_NAMES.get(dtype, str(dtype).removeprefix("torch."))
+    built = Built(model.train(request.train), precision, scheme and scheme.name, request.mixed)
+    built.notes = notes
+    if request.ranks > 1:
+        _split(built, request)
+    if scheme:
+        quantization.quantize(model, scheme, request.mixed or dtype)
+    if request.sharding:
+        _join_replicas(built, request)
+    return built
+
+
+def _scheme(
+    model: Module, request: Request, device: torch.device, notes: list[str]
+) -> quantization.Scheme | None:
+    scheme = quantization.SCHEMES.get(request.quantize or "")
+    if not request.quantize and (settings := quantization.settings_of(model)):
+        scheme = quantization.scheme_in(settings) if device.type == "meta" else None
+        if scheme is None:
+            notes.append("quantization_config is not applied, so the real weights are smaller")
+    if scheme and request.train and not request.lora:
+        way_out = "" if request.quantize else ", or unpack them with --quantize none"
+        raise ImpossibleError(
+            f"quantised ({scheme.name}) weights cannot be trained, so there is nothing to train;"
+            f" add adapters with --lora{way_out}"
+        )
+    return scheme
+
+
+def _set_dtype(model: Module, request: Request, is_quantized: bool) -> torch.dtype:
+    """Mixed precision keeps in float32 the weights that it trains, and no others."""
+    dtype = request.dtype or request.precision_dtype
+    if request.mixed and not (request.lora or is_quantized):
+        dtype = torch.float32
+    elif is_quantized and not dtype and huggingface.lacks_dtype(model):
+        dtype = torch.bfloat16  # as transformers loads such a model
+    if dtype:
+        model.to(dtype)
+    floating = (weight.dtype for weight in model.parameters() if weight.is_floating_point())
+    return dtype or next(floating, torch.float32)
+
+
+def _split(built: Built, request: Request) -> None:
+    from . import data_parallel, tensor_parallel  # their imports take a second
+
+    built.mesh = data_parallel.mesh_for(request)
+    if request.tensor_ranks > 1:
+        built.notes += tensor_parallel.split(built.model, built.mesh["tp"])
+
+
+def _join_replicas(built: Built, request: Request) -> None:
+    from . import data_parallel
+
+    if data_parallel.uses_fsdp(request):
+        data_parallel.shard(built.model, request, built.mesh)
+        built.autocast = None  # FSDP converts the weights as it gathers them
+    else:
+        built.needs_ddp = True
+
+
+def _copy_on(device: torch.device, model: Module) -> Module:
+    """A copy on `device`, made without first copying the weights where they are."""
+    moved: dict[int, Any] = {}
+    for weight in chain(model.parameters(), model.buffers()):
+        if not is_lazy(weight):
+            data = weight.detach().to(device, copy=True)
+            is_parameter = isinstance(weight, torch.nn.Parameter)
+            moved[id(weight)] = (
+                torch.nn.Parameter(data, weight.requires_grad) if is_parameter else data
+            )
+    return copy.deepcopy(model, moved)
