@@ -1,11 +1,13 @@
-"""Sizing very large models from their configs.
+"""Sizing very large models, and each of transformers' architectures, from their configs.
 
-python benchmarks/sizing.py [experts] [peak]
+python benchmarks/sizing.py [experts] [peak] [fifth] [architectures]
 """
 
+import logging
 import subprocess
 import sys
 import tempfile
+import warnings
 from pathlib import Path
 
 from targets import Targets, timed
@@ -16,6 +18,7 @@ from architectures import PUBLISHED, tracked_peak
 
 import patchprof
 
+WHOLE, UNBUILT = "whole", "its default config does not build"
 # The command line, and then the most memory that its own process held
 COMMAND = """
 from patchprof.cli.main import main
@@ -44,5 +47,50 @@ def peak(targets):
     targets.at_most(f"{name}: difference", abs(ours / theirs - 1), 0.05)
 
 
+def outcome(model_type):
+    """Of the default config. A model sizes whole if all is counted and no tower is left out."""
+    import torch
+    import transformers
+
+    from patchprof.sizing import specs
+
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            transformers.AutoConfig.for_model(model_type).save_pretrained(folder)
+            source = specs.find(f"hf:{folder}", trust_remote_code=False)
+            with torch.device("meta"):
+                source.build()
+        except Exception:
+            return UNBUILT
+        try:
+            p = patchprof.size(f"hf:{folder}")
+        except Exception as error:
+            return " ".join(str(error).split())
+    left_out = [note for note in p.notes if "not included" in note]
+    return "; ".join([*left_out, *(f"{op} is uncounted" for op in p.uncounted)]) or WHOLE
+
+
+def sweep(targets, stride):
+    import transformers
+
+    warnings.simplefilter("ignore")
+    logging.disable(logging.ERROR)
+    outcomes = []
+    for model_type in sorted(transformers.CONFIG_MAPPING)[::stride]:
+        outcomes.append(outcome(model_type))
+        if outcomes[-1] not in (WHOLE, UNBUILT):
+            print(f"{model_type}: {outcomes[-1][:300]}", flush=True)
+    built, whole = len(outcomes) - outcomes.count(UNBUILT), outcomes.count(WHOLE)
+    targets.at_most(f"{whole} of {built} size whole: the share that do not", 1 - whole / built, 0.2)
+
+
+def fifth(targets):
+    sweep(targets, 5)
+
+
+def architectures(targets):
+    sweep(targets, 1)
+
+
 if __name__ == "__main__":
-    sys.exit(Targets().run([experts, peak], __doc__))
+    sys.exit(Targets().run([experts, peak, fifth, architectures], __doc__))

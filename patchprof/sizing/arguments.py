@@ -1,5 +1,6 @@
 """From described inputs to the arguments of a call."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -10,7 +11,8 @@ from ..results import units
 from . import huggingface
 from .meta_kernels import map_tensors
 from .request import parse_dtype
-from .shapes import Input
+from .shapes import Guess, Input
+from .values import KnownValues, NeedsValuesError
 
 
 def with_batch(inputs: list[Input], batch: int) -> list[Input]:
@@ -18,7 +20,7 @@ def with_batch(inputs: list[Input], batch: int) -> list[Input]:
     samples = next((one.shape[0] for one in inputs if one.shape), 1)
 
     def repeated(tensor: Tensor) -> Tensor:
-        if not tensor.dim() or len(tensor) % samples:
+        if batch == samples or not tensor.dim() or len(tensor) % samples:
             return tensor
         return tensor[torch.arange(len(tensor) // samples * batch) % len(tensor)]
 
@@ -35,9 +37,38 @@ def describe(inputs: list[Input]) -> str:
     return ", ".join(shown)
 
 
+def first_that_runs(guesses: Iterable[Guess], model: Module, device: torch.device) -> Guess:
+    """If none does, the likeliest, so that its error is the one that the user sees."""
+    failed: list[Guess] = []
+    for guess in guesses:
+        try:
+            if not guess.is_sure:
+                args, kwargs = make(guess.inputs, model, device)
+                with torch.no_grad():
+                    model(*args, **huggingface.call_options(model, kwargs, train=False) | kwargs)
+            return guess
+        except NeedsValuesError:  # the inputs are right, and a small model can still run for real
+            failed.insert(0, guess)
+        except Exception:  # a model rejects an input in whatever way it likes
+            failed.append(guess)
+    if not failed:
+        raise ValueError(
+            f"the inputs of {type(model).__name__} are not known; give their shapes, as in"
+            " --input 1x3x224x224 (inputs=['1x3x224x224'])"
+        )
+    return failed[0]
+
+
+def call_with(model: Module, device: torch.device, method: Any, given: dict[str, Any]) -> Any:
+    _, kwargs = make([Input.of(value, name) for name, value in given.items()], model, device)
+    with torch.no_grad():
+        return method(**kwargs)
+
+
 def make(
-    inputs: list[Input], model: Module, device: torch.device
+    inputs: list[Input], model: Module, device: torch.device, values: KnownValues | None = None
 ) -> tuple[list[Any], dict[str, Any]]:
+    """Floating tensors take the model's type. `values` is told which integers are made up."""
     floating = (weight.dtype for weight in model.parameters() if weight.is_floating_point())
     usual = next(floating, torch.float32)
 
@@ -45,22 +76,56 @@ def make(
         dtype = usual if tensor.is_floating_point() else tensor.dtype
         return tensor.detach().to(device, dtype, copy=True)
 
-    made = [
-        (
-            one.name,
-            _made_up(one, model, device, usual)
-            if one.value is ...
-            else map_tensors(moved, one.value),
-        )
-        for one in inputs
-    ]
-    return [value for name, value in made if name is None], {k: v for k, v in made if k}
+    def argument(one: Input) -> Any:
+        if one.value is not ...:
+            return map_tensors(moved, one.value)
+        dtype = _dtype_of(one) or usual
+        if dtype.is_floating_point or dtype.is_complex:
+            return torch.randn(one.shape, device=device).to(dtype)
+        made = _integers(one, inputs, model).to(device, dtype)
+        if values and is_made_up_index(one):
+            values.assume(made, "reads the integers in the input, which are made up")
+        return made
+
+    args = [argument(one) for one in inputs if one.name is None]
+    return args, {one.name: argument(one) for one in inputs if one.name}
 
 
-def _made_up(described: Input, model: Module, device: torch.device, usual: torch.dtype) -> Tensor:
-    is_ids = (described.name or "").endswith(("_ids", "_mask"))
-    dtype = parse_dtype(described.dtype or (torch.int64 if is_ids else usual))
-    if dtype.is_floating_point or dtype.is_complex:
-        return torch.randn(described.shape, device=device).to(dtype)
-    value = huggingface.ordinary_token(model) if "input_ids" in (described.name or "") else 1
-    return torch.full(described.shape, value, dtype=dtype, device=device)
+def is_made_up_index(one: Input) -> bool:
+    """Token ids and masks are made up too, but any ordinary ones cost the same."""
+    dtype, name = _dtype_of(one), one.name or ""
+    is_integer = dtype and not (dtype.is_floating_point or dtype.is_complex or dtype == torch.bool)
+    return bool(one.value is ... and is_integer and not name.endswith(("input_ids", "mask")))
+
+
+def _dtype_of(one: Input) -> torch.dtype | None:
+    is_ids = (one.name or "").endswith(("_ids", "_mask", "_index"))
+    return parse_dtype(one.dtype) if one.dtype else torch.int64 if is_ids else None
+
+
+def _integers(one: Input, inputs: list[Input], model: Module) -> Tensor:
+    """Values that real data might have, and that are in range for whatever they index."""
+    name, shape = one.name or "", one.shape
+    features = next((x.shape for x in inputs if len(x.shape) > 1 and not _is_whole(x)), None)
+    tables = [m.num_embeddings for m in model.modules() if isinstance(m, torch.nn.Embedding)]
+    if name.endswith("input_ids"):
+        return huggingface.ordinary_tokens(model, shape)
+    if "len" in name and len(shape) == 1 and len(inputs[0].shape) > 1:
+        return torch.full(shape, inputs[0].shape[1])
+    if is_made_up_index(one) and len(shape) > 1:
+        if features and len(features) == 2 and len(shape) == 2 and shape[0] == 2 < features[0]:
+            return _edges(features[0], shape[1])
+        if min(tables, default=0) > 1:
+            return torch.randint(1, min(tables), shape)  # 0 is often padding
+    return torch.ones(shape, dtype=torch.int64)
+
+
+def _is_whole(one: Input) -> bool:
+    dtype = _dtype_of(one)
+    return dtype is not None and not dtype.is_floating_point
+
+
+def _edges(nodes: int, count: int) -> Tensor:
+    """A graph in which every node has about as many edges, and none leads back to its start."""
+    starts = torch.arange(count) % nodes
+    return torch.stack([starts, (starts + torch.randint(1, nodes, (count,))) % nodes])

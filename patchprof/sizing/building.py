@@ -25,15 +25,19 @@ class Built:
     notes: list[str] = field(default_factory=list)
 
 
-def build(source: specs.Source, request: Request, device: torch.device) -> Built:
+def build(source: specs.Source, device: torch.device) -> Module:
     with torch.device(device):
         model = source.build()
         check_model(model)
-        model = _copy_on(device, model) if source.is_shared else model.to(device)
-        notes: list[str] = []
-        scheme = _scheme(model, request, device, notes)
-        dtype = _set_dtype(model, request, scheme is not None)
-        if request.lora:
+        return (_copy_on(device, model) if source.is_shared else model.to(device)).eval()
+
+
+def set_up(model: Module, request: Request, device: torch.device) -> Built:
+    notes: list[str] = []
+    scheme = _scheme(model, request, device, notes)
+    dtype = _set_dtype(model, request, scheme is not None)
+    if request.lora:
+        with torch.device(device):
             training.add_adapters(model, request.lora, request.lora_targets)
     if scheme and scheme.is_bitsandbytes and request.train:
         model.float()  # as peft's prepare_model_for_kbit_training does

@@ -1,9 +1,11 @@
 """`size`: build a model, run it once, and return its profile."""
 
 import copy
+import re
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,9 +15,10 @@ from torch.nn.parameter import is_lazy
 from ..api import check_model, profile
 from ..latency import Latency, measure_latency
 from ..reports.profile import Profile
-from . import arguments, huggingface, pending_compat, specs, training
+from . import arguments, configs, huggingface, pending_compat, specs, training
 from .autocast import autocast
-from .building import Built, build
+from .building import Built, build, set_up
+from .quantization import SCHEMES
 from .request import Request
 from .shapes import Input, parse_inputs
 from .values import NeedsValuesError
@@ -88,7 +91,7 @@ def _whole_pattern(spec: Any, request: Request, result: Profile) -> dict[str, in
     """How the layers repeat in the model that was cut short."""
     if not (isinstance(spec, str) and spec.startswith("hf:") and "layers" in result.extras):
         raise ValueError("only a transformers config with one stack of layers can be cut short")
-    return huggingface.whole_pattern(spec.removeprefix("hf:"), request.trust_remote_code)
+    return configs.whole_pattern(spec.removeprefix("hf:"), request.trust_remote_code)
 
 
 @dataclass
@@ -109,17 +112,21 @@ class _Job:
             if device.type == "meta":
                 values = setting.enter_context(weightless(mixed=request.mixed is not None))
             self.progress("building the model")
-            built = build(self.source, request, device)
-            model = built.model
-            self.can_run_for_real = _is_cheap_for_real(built, request)
+            model = build(self.source, device)
+            self.can_run_for_real = _is_cheap_for_real(model, request)
             if values:
                 values.adopt(model)
-            inputs = self._inputs(model)
+            inputs, guesses = self._inputs(model, device)
+            built = set_up(model, request, device)
+            if values:
+                values.adopt(model)  # with its adapters and shards
             described = arguments.describe(inputs)
             self.progress(f"running on {described}")
             try:
                 with torch.no_grad():
-                    result = self._measure(built, inputs, device)
+                    result = self._measure(
+                        built, *arguments.make(inputs, model, device, values), device
+                    )
             except NeedsValuesError:
                 raise
             except (RuntimeError, TypeError, LookupError, AssertionError, AttributeError) as error:
@@ -129,7 +136,8 @@ class _Job:
                     f" {type(error).__name__}: {error}"
                 ) from error
         subject = "this is one decode step after a prefill of" if request.decode else "the input is"
-        notes = [f"{subject} {described}", *_caveats(model, inputs), *built.notes]
+        notes = [f"{subject} {described}", *guesses, *_caveats(model, inputs), *built.notes]
+        notes += [] if request.decode else dict.fromkeys(_idle_towers(model, result))
         notes += values.notes.values() if values else ()
         return replace(
             result,
@@ -138,15 +146,24 @@ class _Job:
             setup=_choices(built, request),
         )
 
-    def _inputs(self, model: Module) -> list[Input]:
-        inputs = self.inputs or self.source.usual_inputs(model, self.request.seq)
+    def _inputs(self, model: Module, device: torch.device) -> tuple[list[Input], tuple[str, ...]]:
+        """With what the report should say of them."""
+        inputs, notes = self.inputs, ()
+        if not inputs:
+            call = partial(arguments.call_with, model, device)
+            guesses = self.source.guesses(model, self.request, call)
+            inputs, notes, _ = arguments.first_that_runs(guesses, model, device)
+        elif device.type != "meta" and any(map(arguments.is_made_up_index, inputs)):
+            notes = ("the integers in the input are made up, and a cost may depend on them",)
         if len(inputs) == 1 and getattr(model, "main_input_name", None) == "input_ids":
             inputs = [inputs[0]._replace(name=inputs[0].name or "input_ids")]
-        return arguments.with_batch(inputs, self.request.batch) if self.request.batch else inputs
+        batch = self.request.batch
+        return arguments.with_batch(inputs, batch) if batch else inputs, notes
 
-    def _measure(self, built: Built, inputs: list[Input], device: torch.device) -> Profile:
+    def _measure(
+        self, built: Built, args: list[Any], kwargs: dict[str, Any], device: torch.device
+    ) -> Profile:
         request, model = self.request, built.model
-        args, kwargs = arguments.make(inputs, model, device)
         kwargs = huggingface.call_options(model, kwargs, request.train) | kwargs
 
         def call(runner: Module, *args: Any, **kwargs: Any) -> Any:
@@ -194,6 +211,7 @@ class _Job:
         }
         missed = ", ".join(prefill.uncounted)
         short = [f"the prefill left {missed} uncounted"] if missed else []
+        short += dict.fromkeys(_idle_towers(model, prefill))
         return replace(result, extras=extras, notes=(*result.notes, *short))
 
     def _profile(self, model: Module, device: torch.device, prepare: Callable[[], Any]) -> Profile:
@@ -217,10 +235,11 @@ class _Job:
         return replace(tracked, modules=rows, notes=notes)
 
 
-def _is_cheap_for_real(built: Built, request: Request) -> bool:
-    if request.device or request.ranks > 1 or built.quantized or request.optimizer == "adamw-8bit":
+def _is_cheap_for_real(model: Module, request: Request) -> bool:
+    is_packed = request.quantize in SCHEMES or request.optimizer == "adamw-8bit"
+    if request.device or request.ranks > 1 or is_packed:
         return False
-    weights = (weight for weight in built.model.parameters() if not is_lazy(weight))
+    weights = (weight for weight in model.parameters() if not is_lazy(weight))
     return sum(weight.nbytes for weight in weights) <= _SMALL_MODEL
 
 
@@ -258,13 +277,26 @@ def _choices(built: Built, request: Request) -> dict[str, str]:
 
 
 def _caveats(model: Module, inputs: list[Input]) -> list[str]:
-    given = {one.name: one.shape for one in inputs}
-    longest, found = huggingface.longest_sequence(model), []
-    if longest and given.get("input_ids", (0,))[-1] > longest:
-        found.append(f"the input is longer than the {longest:,} positions in the model's config")
-    if hasattr(getattr(model, "config", None), "vision_config") and "pixel_values" not in given:
-        found.append("the input holds no image, so the vision tower's work is not included")
-    return found
+    ids = next((one.shape for one in inputs if one.name == "input_ids"), ())
+    longest = huggingface.longest_sequence(model)
+    if longest and ids and ids[-1] > longest:
+        return [f"the input is longer than the {longest:,} positions in the model's config"]
+    return []
+
+
+def _idle_towers(model: Module, result: Profile) -> list[str]:
+    """Notes on the models inside a transformers model that its input never reached."""
+    idle: list[str] = []
+    for name, module in model.named_modules():
+        is_new = name in result and not name.startswith(tuple(f"{other}." for other in idle))
+        if is_new and hasattr(module, "main_input_name"):
+            idle += [] if any(row.calls for row in result.walk(name)) else [name]
+    return [
+        "the input holds no image, so the vision tower's work is not included"
+        if re.search("vision|visual", name)
+        else f"the input never reaches {name}, so its work is not included"
+        for name in idle
+    ]
 
 
 def _device(name: str) -> torch.device:

@@ -9,6 +9,7 @@ import torch
 from ..results import names
 from .optimizers import OPTIMIZERS
 from .quantization import SCHEMES
+from .shapes import parse_image, parse_inputs
 
 SHORT_NAMES = {
     torch.float64: "fp64",
@@ -44,7 +45,7 @@ class Request:
     inputs: Any = None
     batch: int | None = None
     seq: int | None = None
-    image: str | Sequence[int] | int | None = None
+    image: Any = None  # becomes a height and a width, or False for no image
     device: str | None = None
     dtype: Any = None
     precision: str | None = None
@@ -70,6 +71,7 @@ class Request:
                 raise ValueError(f"{name} is a whole number from 1 up, not {number!r}")
         _refuse_other_parallelism(self.shard)
         vars(self).update(
+            image=None if self.image is None else parse_image(self.image),
             dtype=self.dtype and parse_dtype(self.dtype),
             precision=_choice("precision", self.precision, _PRECISIONS),
             quantize=_choice("quantization", self.quantize, (*SCHEMES, "none")),
@@ -82,7 +84,7 @@ class Request:
 
     def _check_combinations(self) -> None:
         is_real = self.device is not None and str(self.device) != "meta"
-        has_shapes = self.inputs is not None and not isinstance(self.inputs, list | tuple)
+        has_inputs = bool(parse_inputs(self.inputs))
         is_pure = self.precision is not None and not self.mixed
         for is_wrong, problem in (
             (self.train and (self.decode or self.prefill), "choose either train or decode"),
@@ -96,10 +98,8 @@ class Request:
             ),
             (self.lora_targets and not self.lora, "give the adapters' rank with --lora"),
             (self.repeat and not is_real, "only a real run can be timed; add --device"),
-            (
-                (has_shapes or self.inputs) and self.seq,
-                "give either the inputs' shapes or a length, not both",
-            ),
+            (has_inputs and self.seq, "give either the inputs' shapes or a length, not both"),
+            (has_inputs and self.image, "give either the inputs' shapes or an image, not both"),
             (
                 is_pure and self.dtype not in (None, self.precision_dtype),
                 f"the precision {self.precision} and the dtype {self.dtype} disagree; give one",

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
@@ -12,6 +12,7 @@ _FORM = re.compile(
     r"(?:([A-Za-z_]\w*)\s*=)?\s*(?:torch\.Size)?[(\[\s]*(.*?)[)\]\s]*(?::\s*([\w.]+))?", re.DOTALL
 )
 _SEPARATOR = re.compile(r"\s*[x,*\u00d7]\s*|\s+", re.IGNORECASE)
+GUESSED_SIZE = "the image's size is a guess; set it with --image"
 _LONGEST_SIDE = 2**13  # pixels
 
 
@@ -25,6 +26,14 @@ class Input(NamedTuple):
     def of(cls, value: Any, name: str | None = None) -> "Input":
         first = next(tensors_in(value), None)
         return cls(() if first is None else tuple(first.shape), None, name, value)
+
+
+class Guess(NamedTuple):
+    """Inputs that a model may take, and what the report should say if it does."""
+
+    inputs: list[Input]
+    notes: tuple[str, ...] = ()
+    is_sure: bool = False  # there is no other, so it is not tried first
 
 
 def parse_input(given: str | Sequence[int]) -> Input:
@@ -56,8 +65,10 @@ def parse_inputs(given: Any) -> list[Input]:
     return [parse_input(shape) for shape in ([given] if is_one else given)]
 
 
-def parse_image(given: Any) -> tuple[int, int]:
-    """The height and width in ``448x448`` or ``448``."""
+def parse_image(given: Any) -> tuple[int, int] | Literal[False]:
+    """The height and width in ``448x448`` or ``448``. False for "none"."""
+    if given is False or str(given).lower() == "none":
+        return False
     try:
         sides = parse_input(given).shape
     except ValueError:

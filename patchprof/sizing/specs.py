@@ -5,7 +5,7 @@ import inspect
 import os
 import runpy
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,8 +14,9 @@ from torch.nn import Module
 
 from ..extras import require
 from ..results import names
-from . import huggingface
-from .shapes import Input
+from . import configs, diffusion, prompts
+from .request import Request
+from .shapes import GUESSED_SIZE, Guess, Input
 
 _FORMS = "hf:FOLDER, torchvision:NAME, timm:NAME, package.module:factory or file.py:factory"
 
@@ -24,12 +25,12 @@ class Source(NamedTuple):
     """Finding a model is apart from building it, so that no import runs on the meta device."""
 
     build: Callable[[], Any]
-    usual_inputs: Callable[[Any, int | None], list[Input]]  # from the model and a length
+    guesses: Callable[[Any, Request, prompts.Caller], Iterable[Guess]]  # likeliest first
     is_shared: bool = False  # the model is someone else's, so it must be copied
 
 
 def existing(model: Any) -> Source:
-    return Source(lambda: model, inputs_of_any, is_shared=True)
+    return Source(lambda: model, _guesses_for_any, is_shared=True)
 
 
 def find(spec: str, trust_remote_code: bool, layers: int | None = None) -> Source:
@@ -38,61 +39,69 @@ def find(spec: str, trust_remote_code: bool, layers: int | None = None) -> Sourc
         hint = f"; perhaps hf:{spec}" if "/" in spec and not spec.endswith(".py") else ""
         raise ValueError(f"{spec!r} names no model; write {_FORMS}{hint}")
     if kind == "hf":
-        build = huggingface.builder(name, trust_remote_code, layers)
-        return Source(build, huggingface.usual_inputs)
+        return Source(configs.builder(name, trust_remote_code, layers), _guesses_for_any)
     if kind in ("torchvision", "timm"):
-        return _torchvision(name) if kind == "torchvision" else _timm(name)
+        return _torchvision(name.lower()) if kind == "torchvision" else _timm(name)
     return _factory(*spec.rsplit(":", 1))
 
 
-def inputs_of_any(model: Module, seq: int | None) -> list[Input]:
+def _guesses_for_any(model: Any, request: Request, call: prompts.Caller) -> Iterable[Guess]:
     if hasattr(model, "main_input_name"):
-        return huggingface.usual_inputs(model, seq)
+        return prompts.guesses(model, request.seq, request.image, call)
+    if hasattr(model, "register_to_config"):
+        return diffusion.guesses(model, request.batch or 1, request.seq, request.image)
     if hasattr(model, "pretrained_cfg"):
-        return _images(model.pretrained_cfg["input_size"], seq)  # type: ignore[index]
-    raise ValueError(
-        f"the inputs of {type(model).__name__} are not known; give their shapes, as in"
-        " --input 1x3x224x224 (inputs=['1x3x224x224'])"
-    )
+        return [Guess([_image(model.pretrained_cfg["input_size"], request)], is_sure=True)]
+    if request.image:
+        return [Guess([_image((3, *request.image), request)], is_sure=True)]
+    return []
 
 
-def _images(shape: Any, seq: int | None) -> list[Input]:
-    if seq is not None:
-        raise ValueError("an image model has no sequence length; set its size with --input 1x3xHxW")
-    return [Input((1, *shape))]
+def _image(shape: Any, request: Request) -> Input:
+    if request.seq is not None:
+        raise ValueError("an image model has no sequence length; set its size with --image HxW")
+    return Input((1, *shape[:-2], *(request.image or shape[-2:])))
 
 
 def _torchvision(name: str) -> Source:
     models = require("torchvision.models")
-    builder = models.get_model_builder(
-        names.check("torchvision model", name.lower(), models.list_models())
-    )
+    builder = models.get_model_builder(names.check("torchvision model", name, models.list_models()))
     # Neither may download anything, nor warn of a slow initialisation.
     options: dict[str, Any] = {"weights": None}
     if "weights_backbone" in inspect.signature(builder).parameters:
         options["weights_backbone"] = None
-    if name.lower() in ("googlenet", "inception_v3"):
+    if name in ("googlenet", "inception_v3"):
         options["init_weights"] = False
+    family = builder.__module__.split(".")[2]
 
-    def usual_inputs(model: Any, seq: int | None) -> list[Input]:
-        transforms = next(iter(models.get_model_weights(name))).transforms
-        size = getattr(
-            model, "image_size", getattr(transforms, "keywords", {}).get("crop_size", 224)
-        )
-        sides = (size, size) if isinstance(size, int) else tuple(size)
-        frames = (16,) if ".video." in builder.__module__ else ()
-        return _images((3, *frames, *sides), seq) * (
-            2 if ".optical_flow." in builder.__module__ else 1
-        )
+    def guesses(model: Any, request: Request, call: prompts.Caller) -> list[Guess]:
+        side = _published_side(model, next(iter(models.get_model_weights(name))))
+        sides = (side or 224,) * 2 if isinstance(side, int | None) else tuple(side)
+        image = _image((3, *((16,) if family == "video" else ()), *sides), request)
+        notes = () if side or request.image else (GUESSED_SIZE,)
+        return [Guess([image] * (2 if family == "optical_flow" else 1), notes, is_sure=True)]
 
-    return Source(lambda: builder(**options), usual_inputs)
+    return Source(lambda: builder(**options), guesses)
+
+
+def _published_side(model: Any, weights: Any) -> Any:
+    """A classifier's images are cropped, a segmenter's resized, and a detector resizes its own."""
+    preset, own = getattr(weights.transforms, "keywords", {}), getattr(model, "transform", None)
+    found = (
+        getattr(model, "image_size", None),
+        preset.get("crop_size"),
+        preset.get("resize_size"),
+        getattr(own, "fixed_size", None),
+        getattr(own, "min_size", [None])[-1],
+    )
+    return next(filter(None, found), None)
 
 
 def _timm(name: str) -> Source:
     timm = require("timm")
     if not timm.is_model(name):
         raise names.unknown("timm model", name, timm.list_models())
-    return Source(lambda: timm.create_model(name), inputs_of_any)
+    return Source(lambda: timm.create_model(name), _guesses_for_any)
 
 
 def _factory(place: str, name: str) -> Source:
@@ -114,4 +123,4 @@ def _factory(place: str, name: str) -> Source:
         raise names.unknown("factory", name, public, f"{place} has none by that name")
     found = attrgetter(rest)(members[head]) if rest else members[head]
     is_factory = callable(found) and not isinstance(found, Module)
-    return Source(found, inputs_of_any) if is_factory else existing(found)
+    return Source(found, _guesses_for_any) if is_factory else existing(found)

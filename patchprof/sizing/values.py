@@ -26,6 +26,11 @@ _FAMILIAR = {"_local_scalar_dense": "item() or bool()", "_to_copy": "cpu() or to
 # These read no value of their first argument.
 _SHAPED_LIKE = {"zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full"}
 _OVERWRITING = {"copy", "fill", "zero"}
+_SELECTING = ("index", "masked_select")
+_EVEN = (
+    "routes by values that are not known without weights, so tokens are assumed to be spread"
+    " evenly over the choices"
+)
 
 
 class NeedsValuesError(RuntimeError):
@@ -38,7 +43,7 @@ class NeedsValuesError(RuntimeError):
 
 class _Known(NamedTuple):
     storage: torch.UntypedStorage
-    is_assumed: bool  # it follows from a choice, such as a router's, that was made up
+    assumption: str  # what the report says of a module that reads it, if it was made up
 
 
 class KnownValues(compat.OwnMode):
@@ -55,6 +60,11 @@ class KnownValues(compat.OwnMode):
         """How the weights start says nothing of trained ones, so their values are forgotten."""
         self._names = {id(module): name for name, module in model.named_modules()}
         self.forget(list(model.parameters()))
+        self.notes.clear()
+
+    def assume(self, tensor: Tensor, assumption: str) -> None:
+        if known := self._known.get(tensor.untyped_storage()):
+            self._known[tensor.untyped_storage()] = known._replace(assumption=assumption)
 
     def forget(self, tensors: Any) -> None:
         for tensor in tensors_in(tensors):
@@ -78,43 +88,63 @@ class KnownValues(compat.OwnMode):
             return operator(*args, **kwargs)
         inputs = [tensor for tensor in tensors_in((args, kwargs)) if tensor.is_meta]
         known = [self._known.get(tensor.untyped_storage()) for tensor in _read(name, inputs)]
-        is_known, is_assumed = all(known), any(value.is_assumed for value in known if value)
+        is_known, assumption = all(known), max((v.assumption for v in known if v), default="")
         try:
             result = meta_kernels.run(name, operator, args, kwargs)
         except RuntimeError as error:
             if not (inputs and _is_for_want_of_values(operator, error)):
                 raise
             if not is_known:
-                problem = "needs values that weightless tensors lack"
-                raise NeedsValuesError(
-                    _FAMILIAR.get(name, name), problem, self._caller()
-                ) from error
-            return self._answer(operator, args, kwargs, is_assumed)
+                return self._select(name, operator, args, kwargs, error)
+            return self._answer(operator, args, kwargs, assumption)
         if operator.namespace != "c10d":
-            unobserved(self._follow, name, operator, (args, kwargs), result, is_known, is_assumed)
+            unobserved(self._follow, name, operator, (args, kwargs), result, is_known, assumption)
         return result
 
-    def _answer(self, operator: Any, args: Any, kwargs: Any, is_assumed: bool) -> Any:
-        """Run on the CPU an operator whose result, or its shape, depends on values."""
-        if is_assumed and "routing" not in self.notes:
-            self.notes["routing"] = (
-                f"{self._caller()} routes by values that are not known without weights, so"
-                " tokens are assumed to be spread evenly over the choices"
-            )
-        result = unobserved(self._work_out, operator, args, kwargs, is_assumed)
+    def _select(self, name: str, operator: Any, args: Any, kwargs: Any, error: Exception) -> Any:
+        """The shape of ``x[mask]`` follows from the mask alone."""
+        choosers = [x for x in tensors_in(args[1:]) if x.is_meta]
+        known = [self._known.get(tensor.untyped_storage()) for tensor in choosers]
+        if name not in _SELECTING or not all(known):
+            problem = "needs values that weightless tensors lack"
+            raise NeedsValuesError(_FAMILIAR.get(name, name), problem, self._caller()) from error
+        self._note(max((one.assumption for one in known if one), default=""))
+        result = unobserved(self._selection, name, *args)
         count_as_run(operator, args, kwargs, result)
         return result
 
-    def _work_out(self, operator: Any, args: Any, kwargs: Any, is_assumed: bool) -> Any:
+    def _selection(self, name: str, x: Tensor, chooser: Any) -> Tensor:
+        if name == "masked_select":
+            mask = self._value(chooser)
+            repeats = torch.broadcast_shapes(x.shape, mask.shape).numel() // max(mask.numel(), 1)
+            return x.new_empty(int(mask.count_nonzero()) * repeats)
+        indices: list[Tensor | None] = []
+        for index in chooser:
+            is_mask = index is not None and index.dtype in (torch.bool, torch.uint8)
+            indices += self._value(index).nonzero().to(_META).unbind(1) if is_mask else [index]
+        return torch.ops.aten.index(x, indices)
+
+    def _note(self, assumption: str) -> None:
+        if assumption and assumption not in self.notes:
+            self.notes[assumption] = f"{self._caller()} {assumption}"
+
+    def _answer(self, operator: Any, args: Any, kwargs: Any, assumption: str) -> Any:
+        """Run on the CPU an operator whose result, or its shape, depends on values."""
+        self._note(assumption)
+        result = unobserved(self._work_out, operator, args, kwargs, assumption)
+        count_as_run(operator, args, kwargs, result)
+        return result
+
+    def _work_out(self, operator: Any, args: Any, kwargs: Any, assumption: str) -> Any:
         result = answer = self._on_cpu(operator, args, kwargs)
         is_moved = kwargs.get("device", _META) != _META
         if not (is_moved or compat.written_arguments(operator, args, kwargs)):
             result = map_tensors(lambda t: torch.empty_like(t, device=_META), answer)
-        self._remember(result, answer, is_assumed)
+        self._remember(result, answer, assumption)
         return result
 
     def _follow(
-        self, name: str, operator: Any, call: Any, result: Any, is_known: bool, is_assumed: bool
+        self, name: str, operator: Any, call: Any, result: Any, is_known: bool, assumption: str
     ) -> None:
         is_mutating = pending_compat.is_mutating(operator)
         written = compat.written_arguments(operator, *call) if is_mutating else []
@@ -122,14 +152,14 @@ class KnownValues(compat.OwnMode):
         is_small = all(t.untyped_storage().nbytes() <= _LARGEST_KNOWN for t in outputs)
         if is_known and is_small and outputs and not _is_arbitrary(name, operator):
             try:
-                self._remember(result, self._on_cpu(operator, *call), is_assumed)
+                self._remember(result, self._on_cpu(operator, *call), assumption)
                 return
             except (RuntimeError, IndexError):  # the CPU is stricter, or lacks the kernel
                 pass
         if not is_small:
             self._large.follow(name, operator, call, outputs)
         self.forget(written)
-        if name in ("topk", "argmax", "max") and is_small and outputs and call[0][1:]:
+        if name in ("topk", "argmax", "argmin", "max") and is_small and outputs and call[0][1:]:
             self._assume_even_choices(name, outputs[-1], *call[0])
 
     def _assume_even_choices(self, name: str, indices: Tensor, scores: Tensor, *args: Any) -> None:
@@ -139,14 +169,14 @@ class KnownValues(compat.OwnMode):
             along = dim if indices.dim() == scores.dim() else None
             shape = indices.shape if along is None else indices.movedim(along, -1).shape
             picks = torch.arange(indices.numel(), device="cpu").view(shape) % scores.shape[dim]
-            self._remember(indices, picks if along is None else picks.movedim(-1, along), True)
+            self._remember(indices, picks if along is None else picks.movedim(-1, along), _EVEN)
 
     def _on_cpu(self, operator: Any, args: Any, kwargs: Any) -> Any:
         name = _name_of(operator)
         if name in _OVERWRITING and args[0].is_meta:
             key = args[0].untyped_storage()
             if key not in self._known:
-                self._known[key] = _Known(torch.UntypedStorage(key.nbytes(), device="cpu"), False)
+                self._known[key] = _Known(torch.UntypedStorage(key.nbytes(), device="cpu"), "")
         elif name in _SHAPED_LIKE:  # which may be far larger than the result
             like = torch.empty((), dtype=args[0].dtype, device="cpu").expand(args[0].shape)
             args = like, *args[1:]
@@ -165,19 +195,19 @@ class KnownValues(compat.OwnMode):
     def _value_if_known(self, tensor: Tensor) -> Tensor | None:
         known = self._known.get(tensor.untyped_storage()) if tensor.is_meta else None
         return (
-            self._value(tensor) if not tensor.is_meta or (known and not known.is_assumed) else None
+            self._value(tensor) if not tensor.is_meta or (known and not known.assumption) else None
         )
 
-    def _remember(self, result: Any, answer: Any, is_assumed: bool) -> None:
+    def _remember(self, result: Any, answer: Any, assumption: str) -> None:
         for tensor, value in zip(tensors_in(result), tensors_in(answer), strict=True):
             if not tensor.is_meta:
                 continue
             key = tensor.untyped_storage()
             if key in self._known:  # written in place, or a view
-                self._known[key] = _Known(self._known[key].storage, is_assumed)
+                self._known[key] = _Known(self._known[key].storage, assumption)
             else:
                 self._known[key] = _Known(
-                    torch.UntypedStorage(key.nbytes(), device="cpu"), is_assumed
+                    torch.UntypedStorage(key.nbytes(), device="cpu"), assumption
                 )
                 self._value(tensor).copy_(value)
 

@@ -61,7 +61,7 @@ def test_layer_drop_skips_nothing_and_the_report_says_so(tmp_path):
 
 def test_settings_that_need_a_gpu(tmp_path):
     settings = config("llama").to_dict() | {"attn_implementation": "flash_attention_2"}
-    settings["quantization_config"] = {"quant_method": "awq", "bits": 4}
+    settings["quantization_config"] = {"quant_method": "aqlm"}
     (tmp_path / "config.json").write_text(json.dumps(settings))
     assert "quantization_config is not applied" in str(
         patchprof.size(f"hf:{tmp_path}", inputs="1x8")
