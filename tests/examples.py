@@ -32,7 +32,7 @@ def run_examples(page):
             Path(file[1]).write_text(text)
         elif "python" in block["classes"]:
             exec(compile(text, page.name, "exec"), names)
-        ran += "sh" not in block["classes"]
+        ran += bool({"python", "console"} & set(block["classes"]))
     return ran
 
 

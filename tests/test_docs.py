@@ -12,10 +12,12 @@ from patchprof.rules import custom
 
 pytest.importorskip("docutils")
 
+from docutils.nodes import literal_block
 from examples import ROOT, parse, run_examples, run_integrations
 
 DOCS = ROOT / "docs"
-PAGES = [ROOT / "README.rst", *sorted(DOCS.glob("*.rst"))]
+README = ROOT / "README.rst"
+PAGES = [README, *sorted(page for page in DOCS.glob("*.rst") if page.stem != "api")]
 WITH_EXAMPLES = [
     p for p in PAGES if ".. code:: python" in p.read_text() and p.stem != "integrations"
 ]
@@ -38,8 +40,19 @@ def test_the_recipes_for_training_stacks_run(tmp_path):
 def test_a_page_parses_and_its_links_lead_somewhere(page):
     nodes = parse(page).findall(lambda node: node.tagname in ("reference", "image"))
     targets = [node.get("refuri") or node["uri"] for node in nodes]
-    assert [target for target in targets if not (page.parent / target).exists()] == []
-    assert page.parent == ROOT or f"<docs/{page.name}>" in PAGES[0].read_text()
+    files = [target.partition("#")[0] for target in targets if "://" not in target]
+    assert [file for file in files if not (page.parent / file).exists()] == []
+
+
+def test_the_readme_lists_every_page():
+    listed = set(re.findall(r"<docs/([\w-]+)\.rst>", README.read_text()))
+    assert {page.stem for page in DOCS.glob("*.rst")} - listed == {"index"}
+
+
+def test_the_tutorial_shows_what_its_code_prints(capsys):
+    code, shown = list(parse(DOCS / "tutorial.rst").findall(literal_block))[:2]
+    exec(code.astext(), {})
+    assert shown.astext() in capsys.readouterr().out
 
 
 def test_generated_pages_are_current():

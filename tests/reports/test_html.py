@@ -174,9 +174,9 @@ def test_search_tells_names_from_types_and_takes_globs(visit):
 def test_a_long_table_is_paged_and_sorting_or_searching_returns_to_its_top(visit):
     model = nn.Sequential(*(nn.Linear(n, n + 1, device="meta") for n in range(1, 700)))
     page = visit(run(model, torch.ones(1, device="meta")).html(device="H100"))
-    assert len(lines(page)) == 300
+    assert len(lines(page)) == 100
     page.click("#more")
-    assert len(lines(page)) == 600
+    assert len(lines(page)) == 200
     scroller = page.locator(".scroll").first
     for act in (lambda: page.click("#modules th [value=flops]"), lambda: page.fill("#search", "9")):
         scroller.evaluate("box => box.scrollTop = 2000")

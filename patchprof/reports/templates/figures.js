@@ -24,6 +24,7 @@ class Tree {
     this.below = name.map(() => []);
     this.roots = [];
     parent.forEach((above, node) => this.children(above).push(node));
+    this.kinds = name.map((text, node) => this.type(node) || text);
   }
 
   children(node) {
@@ -36,10 +37,6 @@ class Tree {
 
   type(node) {
     return node === ALL ? "" : data.type[this.members[node][0]];
-  }
-
-  kind(node) {
-    return this.type(node) || this.name[node];
   }
 
   bareName(node) {
@@ -68,22 +65,22 @@ class Tree {
     const columns = hasPhases(key)
       ? phasesIn(inPhase).map((figures) => figures[key])
       : (key === "memory" ? data.uses : [key]).map((use) => data.held[use]);
-    const own = this.nodes.map(() => 0);
-    for (const column of columns) column.forEach((value, row) => (own[this.nodeOf[row]] += value));
-    const total = [...own];
+    const own = new Float64Array(this.nodes.length), below = new Float64Array(own.length);
+    for (const column of columns) for (let row = 0; row < column.length; row++) own[this.nodeOf[row]] += column[row];
+    const total = own.slice();
     for (let node = own.length - 1; node >= 0; node--) {
-      const below = sum(this.below[node].map((child) => total[child]));
       // Times already include the children's, which can be the larger where threads overlap.
-      if (key === "seconds") own[node] = total[node] - below > 1e-8 ? total[node] - below : 0;
-      else total[node] += below;
+      if (key === "seconds") own[node] = total[node] - below[node] > 1e-8 ? total[node] - below[node] : 0;
+      else total[node] += below[node];
+      if (this.parent[node] !== ALL) below[this.parent[node]] += total[node];
     }
     return {own, total, whole: sum(this.roots.map((root) => total[root]))};
   }
 
   // Inside compiled code a child has work but no time, so its parent's own time is not for its own work.
-  hasOwnTime(node) {
+  ownTimeTest() {
     const seconds = this.figures("seconds"), flops = this.figures("flops").total;
-    return seconds.own[node] > 0 && this.below[node].every((child) => seconds.total[child] || !flops[child]);
+    return (node) => seconds.own[node] > 0 && this.below[node].every((child) => seconds.total[child] || !flops[child]);
   }
 
   // All that ran within a scope, or undefined for any other node.
@@ -96,7 +93,7 @@ class Tree {
   // Own figures by type of layer, which add up to the whole.
   byKind(key, inPhase = phase()) {
     const sums = new Map(), {own} = this.figures(key, inPhase);
-    for (const node of this.nodes) sums.set(this.kind(node), (sums.get(this.kind(node)) || 0) + own[node]);
+    this.kinds.forEach((kind, node) => sums.set(kind, (sums.get(kind) || 0) + own[node]));
     return sums;
   }
 }

@@ -2,13 +2,12 @@
 const COLUMNS = {
   ...MEASURES,
   ...Object.fromEntries(["type", "inputs", "outputs"].map((key) => [key, {title: key, isText: true}])),
-  modules: {title: "modules", show: (value) => value.toLocaleString("en")},
-  calls: {title: "calls", show: (value) => value.toLocaleString("en")},
+  modules: {title: "modules", show: grouped},
+  calls: {title: "calls", show: grouped},
   achieved: {title: "achieved", show: rate("FLOP"), of: "flops"},
   bandwidth: {title: "bandwidth", show: rate("B"), of: "moved"},
 };
 const SPEEDS = data.isBenchmark ? ["achieved", "bandwidth"] : [];
-const collator = new Intl.Collator("en", {numeric: true});
 
 class Grid {
   constructor(id, draw) {
@@ -19,14 +18,14 @@ class Grid {
     if (key === "name") return line.name;
     const {of} = COLUMNS[key];
     if (!of) return line.get(key);
-    return line.get(of) && line.get("seconds") && line.isRated !== false ? line.get(of) / line.get("seconds") : null;
+    return line.get(of) && line.get("seconds") && line.isRated?.() !== false ? line.get(of) / line.get("seconds") : null;
   }
 
   // In the order that the reader chose, or else largest first by `usualKey`, if there is one.
   sorted(lines, usualKey) {
     const key = this.sortKey || usualKey, direction = this.sortKey ? this.direction : -1;
     if (!key) return lines;
-    const compare = key === "name" || COLUMNS[key].isText ? collator.compare : (a, b) => (a || 0) - (b || 0);
+    const compare = key === "name" || COLUMNS[key].isText ? new Intl.Collator("en", {numeric: true}).compare : (a, b) => (a || 0) - (b || 0);
     const valued = lines.map((line) => [this.value(line, key), line]);
     return valued.sort((a, b) => direction * compare(a[0], b[0])).map(([, line]) => line);
   }

@@ -1,6 +1,6 @@
 {
   const chart = byId("icicle"), ROW_HEIGHT = 26, MOST_LEVELS = 12, NARROWEST = 0.003, COLORS = 8;
-  let tree, top, zoomed, pointedAt, boxes;
+  let tree, top, zoomed, pointedAt, boxes, figures, chartWidth;
 
   // The types that matter most by any measure get the colours, so that no control changes one.
   const importance = new Map();
@@ -15,7 +15,7 @@
 
   // A box is a node, or a part of one: its "own" figure, or its children that are too "narrow" to draw.
   function valueOf({node, part, narrow}) {
-    const {own, total, whole} = tree.figures(measure());
+    const {own, total, whole} = figures;
     if (part) return part === "own" ? own[node] : sum(narrow.map((child) => total[child]));
     return node === ALL ? whole : total[node];
   }
@@ -30,9 +30,9 @@
   function place(box, level) {
     const {node, part, narrow, left, width} = box, isLeaf = part ? part === "own" : !tree.children(node).length;
     const name = part ? (part === "own" ? "(own)" : `${narrow.length} more`) : node === zoomed ? tree.fullName(node) : tree.label(node);
-    const made = element("button", chart, width * chart.widthNow > 24 ? name : "", {title: describe(box), "aria-label": describe(box), tabindex: -1});
+    const made = element("button", chart, width * chartWidth > 24 ? name : "", {title: describe(box), "aria-label": describe(box), tabindex: -1});
     made.style.cssText = `top:${level * ROW_HEIGHT}px;left:${100 * left}%;width:${100 * width}%`;
-    if (isLeaf && node !== ALL) made.style.background = colorOf(tree.kind(node));
+    if (isLeaf && node !== ALL) made.style.background = colorOf(tree.kinds[node]);
     Object.assign(made, {box, level});
     if (!part) boxes.set(node, made);
   }
@@ -80,7 +80,8 @@
       top = zoomed = tree.roots.length === 1 ? 0 : ALL;
       pointedAt = {node: top};
     }
-    chart.widthNow = chart.clientWidth;
+    figures = tree.figures(measure());
+    chartWidth = chart.clientWidth;
     chart.replaceChildren();
     boxes = new Map();
     let level = 0;
@@ -122,6 +123,6 @@
   });
   byId("zoom-out").addEventListener("click", zoomOut);
   document.addEventListener("keydown", ({key}) => key === "Escape" && zoomOut());
-  addEventListener("resize", () => chart.widthNow !== chart.clientWidth && draw());
+  addEventListener("resize", () => chartWidth !== chart.clientWidth && draw());
   painters.push(draw);
 }

@@ -8,9 +8,10 @@
   // Each node's own work. Without a time, it sits on the roof. With neither, its height is its FLOPs.
   function pointsOf(tree) {
     const [flops, moved, seconds] = ["flops", "moved", "seconds"].map((key) => tree.figures(key).own);
+    const hasOwnTime = tree.ownTimeTest();
     const points = [], left = {"no arithmetic": 0, "no bytes moved": 0, "no time of their own": 0};
     for (const node of tree.nodes.filter((node) => flops[node] || moved[node])) {
-      const lacks = [!flops[node], !moved[node], data.timedOn && !tree.hasOwnTime(node)].findIndex(Boolean);
+      const lacks = [!flops[node], !moved[node], data.timedOn && !hasOwnTime(node)].findIndex(Boolean);
       if (lacks >= 0) {
         left[Object.keys(left)[lacks]] += tree.count(node);
         continue;

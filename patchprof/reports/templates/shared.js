@@ -1,7 +1,8 @@
 // Names reach the page only through textContent and attributes, never as markup.
 const byId = (id) => document.getElementById(id);
 const sum = (values) => values.reduce((total, value) => total + value, 0);
-const plural = (number, noun) => `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
+const grouped = (number) => String(number).replace(/\B(?=(\d{3})+$)/g, ",");
+const plural = (number, noun) => `${grouped(number)} ${noun}${number === 1 ? "" : "s"}`;
 
 function scaled(value, base, units) {
   let step = 0;

@@ -1,5 +1,5 @@
 {
-  const PAGE = 300; // lines are drawn a page at a time, so that a huge model opens at once
+  const PAGE = 100; // lines are drawn a page at a time, so that a huge model opens at once
   const FIRST_SCREEN = 16;
   const HINTS = {
     tree: "Each line includes its children. Sorting orders siblings; Leaves ranks all layers.",
@@ -18,7 +18,7 @@
       if (part === "own") return tree.figures(key).own[node];
       return key === "params" ? tree.paramsWithTied[node] : tree.within(node, key) ?? tree.figures(key).total[node];
     }
-    return {node, get, name: tree.fullName(node) + (isOwn ? " (own)" : ""), isRated: !isOwn || tree.hasOwnTime(node)};
+    return {node, get, name: tree.fullName(node) + (isOwn ? " (own)" : ""), isRated: () => !isOwn || tree.ownTimeTest()(node)};
   }
 
   // The costliest branches start open, until the first screen is full.
@@ -56,13 +56,13 @@
   function typeLines() {
     const kinds = new Map(), sums = {};
     for (const node of modules.nodes) {
-      if (!kinds.has(modules.kind(node))) kinds.set(modules.kind(node), []);
-      kinds.get(modules.kind(node)).push(node);
+      if (!kinds.has(modules.kinds[node])) kinds.set(modules.kinds[node], []);
+      kinds.get(modules.kinds[node]).push(node);
     }
     return [...kinds].map(([name, rows]) => {
       const counts = {modules: rows.length, calls: sum(rows.map((row) => data.calls[row])) || null};
       const get = (key) => (key in counts ? counts[key] : (sums[key] ||= modules.byKind(key)).get(name));
-      return {name, get, isRated: rows.every((row) => !modules.children(row).length || modules.hasOwnTime(row))};
+      return {name, get, isRated: () => rows.filter((row) => modules.children(row).length).every(modules.ownTimeTest())};
     });
   }
 

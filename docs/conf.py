@@ -1,0 +1,44 @@
+"""Builds the manual with Sphinx, from pages that must also read well in the repository.
+
+So the pages link to each other's files, and the README is the front page.
+"""
+
+import re
+from pathlib import Path
+
+from docutils import nodes
+from sphinx.addnodes import pending_xref
+
+import patchprof
+
+project, release = "patchprof", patchprof.__version__
+extensions = ["sphinx.ext.autodoc", "sphinx.ext.napoleon"]
+default_role = "code"
+autodoc_member_order = "bysource"
+autodoc_typehints = "none"
+html_show_copyright = False
+html_theme_options = {"page_width": "1200px"}
+
+
+def _readme_as_front_page(app, page, source):
+    if page == "index":
+        readme = (Path(__file__).parents[1] / "README.rst").read_text(encoding="utf-8")
+        # The last link to each page is in the README's table, which gives the order.
+        linked = dict.fromkeys(reversed(re.findall(r"<docs/([\w-]+)\.rst>", readme)))
+        entries = "".join(f"   {name}\n" for name in [*reversed(linked), "*"])
+        contents = f"\n.. toctree::\n   :hidden:\n   :glob:\n\n{entries}"
+        source[0] = readme.replace("image:: docs/", "image:: ") + contents
+
+
+def _link_pages(app, tree):
+    """A link to a page's file becomes one that Sphinx resolves, and warns of if it cannot."""
+    for link in list(tree.findall(nodes.reference)):
+        if file := re.fullmatch(r"(?:docs/|\.\./)?([\w-]+)\.rst(#.*)?", link.get("refuri", "")):
+            page = "index" if file[1] == "README" else file[1]
+            options = {"refdomain": "std", "reftype": "doc", "refexplicit": True, "refwarn": True}
+            link.replace_self(pending_xref("", *link.children, reftarget=page, **options))
+
+
+def setup(app):
+    app.connect("source-read", _readme_as_front_page)
+    app.connect("doctree-read", _link_pages)
