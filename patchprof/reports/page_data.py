@@ -57,6 +57,7 @@ def of(
         "operators": {
             phase or "all": _operators(profile, phase, convention) for phase in [None, *ran]
         },
+        "ranks": max(len(profile.ranks), 1),
         "timed": profile.timed,
         "isBenchmark": profile.timing is not None,
         "isSummary": is_summary(profile),

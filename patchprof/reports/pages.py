@@ -2,6 +2,7 @@
 
 import html
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import jinja2
@@ -13,7 +14,8 @@ from .escaping import printable
 @cache
 def _templates() -> jinja2.Environment:
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__),
+        # PackageLoader would need pkg_resources in jinja2 2.11.
+        loader=jinja2.FileSystemLoader(str(Path(__file__).parent / "templates")),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,

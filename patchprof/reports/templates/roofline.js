@@ -16,7 +16,8 @@
         left[Object.keys(left)[lacks]] += tree.count(node);
         continue;
       }
-      const x = flops[node] / moved[node], y = data.timedOn ? flops[node] / seconds[node] : peak ? roof(x) : flops[node];
+      // A merged profile has the work of all its ranks, and the roof is that of one.
+      const x = flops[node] / moved[node], y = data.timedOn ? flops[node] / data.ranks / seconds[node] : peak ? roof(x) : flops[node];
       const name = tree.fullName(node) + (tree.children(node).length ? " (own work)" : "");
       const bound = !peak ? "" : x < peak / bandwidth ? "memory" : "compute";
       points.push({name, x, y, bound, flops: flops[node], count: tree.count(node)});
