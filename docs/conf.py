@@ -17,7 +17,7 @@ default_role = "code"
 autodoc_member_order = "bysource"
 autodoc_typehints = "none"
 html_show_copyright = False
-html_theme_options = {"page_width": "1200px"}
+html_theme_options = {"page_width": "1100px", "body_max_width": "none"}
 
 
 def _readme_as_front_page(app, page, source):
@@ -39,6 +39,12 @@ def _link_pages(app, tree):
             link.replace_self(pending_xref("", *link.children, reftarget=page, **options))
 
 
+def _skip_tuple_fields(app, what, name, member, skip, options):
+    """The signature names them, and their docstrings say only "Alias for field number 0"."""
+    return True if type(member).__name__ == "_tuplegetter" else None
+
+
 def setup(app):
     app.connect("source-read", _readme_as_front_page)
     app.connect("doctree-read", _link_pages)
+    app.connect("autodoc-skip-member", _skip_tuple_fields)

@@ -88,12 +88,16 @@ def branch_changes(old: Measurements, new: Measurements, convention: str) -> lis
         status = ADDED if name not in old else CHANGED if name in new else REMOVED
         change = Change(name, status, before.get(name, _NONE), after.get(name, _NONE))
         if name in differs or name in below:
-            children = sorted(reversed(below.pop(name, [])), key=lambda b: _size(b.change))
+            children = _largest_first(below.pop(name, []))
             below.setdefault(above, []).append(Branch(change, children))
         if above is not None:
             before[above] = before.get(above, _NONE).plus(change.old)
             after[above] = after.get(above, _NONE).plus(change.new)
-    return sorted(reversed(below.get(None, [])), key=lambda branch: _size(branch.change))
+    return _largest_first(below.get(None, []))
+
+
+def _largest_first(last_to_first: list[Branch]) -> list[Branch]:
+    return sorted(last_to_first[::-1], key=lambda branch: _size(branch.change))
 
 
 def operator_changes(old: Measurements, new: Measurements, convention: str) -> list[Change]:
