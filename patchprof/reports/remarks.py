@@ -33,16 +33,16 @@ def shortfall(
                 places.setdefault(work.op, {})[row.name or row.type] = None
     if not calls:
         return []
-    lines = ["Uncounted, so the totals are short:"]
+    lines = [
+        "Uncounted, so the totals are short. Price them with @patchprof.rule (see its help()):"
+    ]
     listed = calls.most_common(_MOST_LISTED)
     for op, number in listed:
         first, *others = places[op]
         where = f"{first} and {len(others):,} more" if others else first
-        lines.append(f"  {op} x{number:,}, in {where}: {profile.operators[op].reason}")
+        lines.append(f"  {op} x{number:,}: {profile.operators[op].reason} (in {where})")
         if advice := profile.operators[op].advice:
             lines.append(ADVICE + advice)
     if len(calls) > len(listed):
         lines.append(f"  and {len(calls) - len(listed)} more, in the profile's .uncounted")
-    if not any(profile.operators[op].advice for op, _ in listed):
-        lines.append("  To price one, give it a formula: help(patchprof.rule) shows how.")
     return list(map(printable, lines))

@@ -21,7 +21,11 @@ _STYLES: dict[str, tuple[str, Callable[[str], str]]] = {
     "latex": ("latex_raw", escaping.latex),
 }
 # These come last in CSV, so that a reader that goes by position finds the others where they were.
-_LATER_COLUMNS = ("input_shapes", "flops_per_second", "bytes_per_second")
+_LATER_COLUMNS = {
+    "module": ("input_shapes", "flops_per_second", "bytes_per_second"),
+    "type": ("flops_per_second", "bytes_per_second"),
+    "operator": ("seconds", "seconds_share", "flops_per_second", "bytes_per_second"),
+}
 FORMATS = (*_STYLES, "csv")
 
 
@@ -30,7 +34,7 @@ def render(profile: Measurements, format: str, selection: Selection) -> str:
     lines = selection.lines(profile, adding_up=format == "csv")
     if format == "csv":
         every = [key for key in lines[0] if key != "label"] if lines else []
-        every.sort(key=lambda key: key in _LATER_COLUMNS)
+        every.sort(key=lambda key: key in _LATER_COLUMNS.get(selection.by, ()))
         return exact_csv(
             lines, selection.keys(profile, lines) if selection.columns or not lines else every
         )

@@ -97,7 +97,8 @@ def branch_changes(old: Measurements, new: Measurements, convention: str) -> lis
 
 
 def _largest_first(last_to_first: list[Branch]) -> list[Branch]:
-    return sorted(last_to_first[::-1], key=lambda branch: _size(branch.change))
+    """Equal changes come in the model's order."""
+    return sorted(last_to_first, key=lambda branch: _size(branch.change), reverse=True)[::-1]
 
 
 def operator_changes(old: Measurements, new: Measurements, convention: str) -> list[Change]:

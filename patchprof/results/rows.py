@@ -2,22 +2,29 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
-from .records import BUFFER, Row
+from .records import BUFFER, Call, Operator, Row
 from .totals import Totals, flops_of, parents_of, subtree_totals
 
-if TYPE_CHECKING:
-    from .measurements import Measurements
-
 Rows = list[dict[str, Any]]
+
+
+class Records(Protocol):
+    """The fields of a profile that rows are made from."""
+
+    modules: tuple[Row, ...]
+    operators: dict[str, Operator]
+    calls: tuple[Call, ...]
+    timed: bool
+    peak_bytes: int | None
 
 
 def seconds_of(row: Row, phase: str | None) -> float:
     return sum(row.seconds.values()) if phase is None else row.seconds.get(phase, 0.0)
 
 
-def own_totals(profile: "Measurements", row: Row, phase: str | None, convention: str) -> Totals:
+def own_totals(profile: Records, row: Row, phase: str | None, convention: str) -> Totals:
     """The work that a row did itself, without its children's."""
     own = Totals()
     for work in row.work:
@@ -26,8 +33,10 @@ def own_totals(profile: "Measurements", row: Row, phase: str | None, convention:
     return own
 
 
-def by_module(profile: "Measurements", phase: str | None, convention: str) -> Rows:
+def by_module(profile: Records, phase: str | None, convention: str) -> Rows:
     tracked = profile.peak_bytes is not None
+    has_inputs = any(row.input_shapes for row in profile.modules)
+    has_outputs = tracked or any(row.output_shapes for row in profile.modules)
     totals = subtree_totals(profile.modules, profile.operators, phase, convention)
     rows = []
     for row, total in zip(profile.modules, totals, strict=True):
@@ -50,14 +59,15 @@ def by_module(profile: "Measurements", phase: str | None, convention: str) -> Ro
                 "buffer_bytes": total.buffer_bytes,
                 "saved_bytes": total.saved_bytes if tracked else None,
                 "activation_bytes": row.activation_bytes if tracked else None,
-                "output_shapes": row.output_shapes if tracked else None,
+                "output_shapes": row.output_shapes if has_outputs else None,
                 "uncounted": total.uncounted,
+                "input_shapes": row.input_shapes if has_inputs else None,
             }
         )
     return rows
 
 
-def by_type(profile: "Measurements", phase: str | None, convention: str) -> Rows:
+def by_type(profile: Records, phase: str | None, convention: str) -> Rows:
     """Each type's own work, without its children's, so that the rows add up to the whole."""
     own_seconds = [seconds_of(row, phase) for row in profile.modules]
     for row, parent in zip(profile.modules, parents_of(profile.modules), strict=True):
@@ -96,13 +106,16 @@ def by_type(profile: "Measurements", phase: str | None, convention: str) -> Rows
     )
 
 
-def by_operator(profile: "Measurements", phase: str | None, convention: str) -> Rows:
+def by_operator(profile: Records, phase: str | None, convention: str) -> Rows:
     totals: defaultdict[str, Totals] = defaultdict(Totals)
     calls: Counter[str] = Counter()
+    seconds: dict[str, float] = {}  # only a benchmark times operators
     for work in (work for row in profile.modules for work in row.work):
         if phase in (None, work.phase):
             totals[work.op].add_work(work, profile.operators[work.op], convention)
             calls[work.op] += work.calls
+            if work.seconds is not None:
+                seconds[work.op] = seconds.get(work.op, 0.0) + work.seconds
     return _largest_first(
         [
             {
@@ -113,13 +126,14 @@ def by_operator(profile: "Measurements", phase: str | None, convention: str) -> 
                 "flops": total.flops,
                 "bytes_moved": total.bytes,
                 "uncounted": total.uncounted,
+                "seconds": seconds.get(op),
             }
             for op, total in totals.items()
         ]
     )
 
 
-def by_parameter(profile: "Measurements", phase: str | None, convention: str) -> Rows:
+def by_parameter(profile: Records, phase: str | None, convention: str) -> Rows:
     """A module's own work stands beside its first parameter, so that the columns add up."""
     rows: Rows = []
     first_names: dict[int, str] = {}
@@ -139,9 +153,10 @@ def by_parameter(profile: "Measurements", phase: str | None, convention: str) ->
     return rows
 
 
-def by_call(profile: "Measurements", phase: str | None, convention: str) -> Rows:
+def by_call(profile: Records, phase: str | None, convention: str) -> Rows:
     return [
-        call._asdict() | {"flops": flops_of(call, profile.operators[call.op], convention)}
+        {key: value for key, value in call._asdict().items() if key != "fvcore_flops"}
+        | {"flops": flops_of(call, profile.operators[call.op], convention)}
         for call in profile.calls
         if phase in (None, call.phase)
     ]
@@ -163,7 +178,7 @@ def _largest_first(rows: Rows) -> Rows:
     return sorted(rows, key=lambda row: (-row["flops"], -row["calls"], next(iter(row.values()))))
 
 
-MAKERS: dict[str, Callable[["Measurements", str | None, str], Rows]] = {
+MAKERS: dict[str, Callable[[Records, str | None, str], Rows]] = {
     "module": by_module,
     "type": by_type,
     "operator": by_operator,

@@ -7,7 +7,7 @@ import pytest
 import samples
 import torch
 from helpers import run
-from synthetic import scoped, summarized
+from synthetic import benchmarked, scoped, summarized
 from torch import nn
 
 import patchprof
@@ -219,6 +219,16 @@ def test_times_are_drawn_only_under_the_roof_of_their_own_device(visit):
         assert page.locator("#roofline polyline").count() == roofs
         assert axis in page.text_content("#roofline")
         assert ("so they are not drawn" in page.inner_text("main")) == (axis == "attainable")
+
+
+def test_a_benchmark_shows_time_by_operator_and_where_it_is_lost(visit):
+    p, peaks = benchmarked()
+    page = visit(p.html(device=peaks))
+    page.select_option("#metric", "seconds")
+    operators = lines(page, "operators")
+    assert list(operators) == ["relu", "linear"]
+    assert operators["relu"]["seconds"] == p.seconds(op="relu")
+    assert page.inner_text(".losses:visible tbody td") == "act"
 
 
 def test_shapes_and_scopes(visit):

@@ -9,7 +9,7 @@ import samples
 import torch
 from helpers import Custom, batch, run, square
 from samples import Transformer, step
-from synthetic import benchmarked, profile_of, row, scoped
+from synthetic import benchmarked, profile_of, row, scoped, summarized
 from torch import nn
 
 from patchprof.results.records import Operator, Work
@@ -139,12 +139,17 @@ def test_time_outside_the_model_has_a_row():
     assert line_of(str(p), "(outside)").endswith("25.0%")
 
 
+def test_a_summary_shows_shapes():
+    assert re.search(r"3x8 +3x4", line_of(str(summarized()), "layer"))
+
+
 @pytest.mark.parametrize(
     "options, way",
     [
         ({"columns": ["saved_bytes"]}, "memory=True"),
         ({"sort": "saved_bytes"}, "memory=True"),
         ({"columns": ["output_shapes"]}, "summary"),
+        ({"columns": ["seconds"], "by": "operator"}, "benchmark"),
         ({"columns": ["bound"]}, "device="),
     ],
 )
@@ -160,6 +165,17 @@ def test_a_scopes_line_is_all_that_ran_within_it():
     assert "prefill,0\n" in scoped().table("csv", columns=["macs"])  # there the rows add up
 
 
+def test_a_benchmark_says_where_time_is_lost():
+    p, peaks = benchmarked()
+    report = p.report(device=peaks)
+    assert_one_screen(report)
+    assert re.search(r"666.7 MFLOP/s +33.33 MB/s", line_of(report, "layer"))
+    assert re.search(r"5 ms +52.6% +200 KFLOP/s +200 MB/s", line_of(report, "relu"))
+    lost = report.partition("furthest above the roofline")[2]
+    assert re.search(r"act +6 ms +1 ms +5 ms +52.6%\nlayer +3 ms +2 ms +1 ms", lost)
+    assert "roofline" not in p.report(device="H100")  # the times are a CPU's
+
+
 def test_compiled_code_is_held_against_the_roofline_of_all_that_it_holds():
     p, peaks = benchmarked()
     p = replace(p, modules=(p[""], *(child._replace(seconds={}) for child in p.modules[1:])))
@@ -171,5 +187,5 @@ def test_uncounted_work_shows_its_place_and_the_rule_to_paste_on_one_line():
     scan = Work("forward", "scan", 2, 0, 0, 0, 2, "float32")
     operators = {"scan": Operator("unknown", False, "it has no rule", advice)}
     report = str(profile_of(row("", 1.0), row("mixer", 1.0, scan), operators=operators))
-    assert "scan x2, in mixer: it has no rule" in report and advice in report
+    assert "scan x2: it has no rule (in mixer)" in report and advice in report
     assert ".rst" not in report
