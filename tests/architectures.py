@@ -71,13 +71,15 @@ def tracked_peak(config, tokens):
     """The peak of two AdamW steps on fake tensors, by torch's own tracker."""
     with FakeTensorMode():
         model = transformers.LlamaForCausalLM(config)
-        optimizer, tracker = torch.optim.AdamW(model.parameters()), MemTracker()
+        optimizer, tracker = torch.optim.AdamW(model.parameters(), foreach=True), MemTracker()
         ids = torch.ones(1, tokens, dtype=torch.long)
         tracker.track_external(model, optimizer)
         with tracker:
             for _ in range(2):
-                model(ids, labels=ids, use_cache=False).loss.backward()
+                output = model(ids, labels=ids, use_cache=False)
+                output.loss.backward()
                 optimizer.step()
+                del output
                 optimizer.zero_grad()
                 tracker.reset_mod_stats()
     return tracker.get_tracker_snapshot("peak")[torch.device("cpu")]["Total"]
