@@ -5,22 +5,20 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .api import UncountedError, profile, scope
-    from .capture.patching import (
+    from .capture import (
         disable_functional_hooks,
         disable_tensor_hooks,
         enable_functional_hooks,
         enable_tensor_hooks,
     )
-    from .flops_profiler import (
+    from .deepspeed.model_profile import get_model_profile
+    from .deepspeed.profiler import (
         FlopsProfiler,
         get_module_duration,
         get_module_flops,
         get_module_macs,
     )
-    from .latency import measure_latency
-    from .model_profile import get_model_profile
-    from .reports.comparison import compare
-    from .reports.deepspeed_units import (
+    from .deepspeed.units import (
         bytes_to_string,
         duration_to_string,
         flops_to_string,
@@ -28,6 +26,8 @@ if TYPE_CHECKING:
         number_to_string,
         params_to_string,
     )
+    from .latency import measure_latency
+    from .reports.comparison import compare
     from .reports.profile import Profile, load, merge
     from .results.devices import Peaks
     from .rules.custom import Cost, rule
@@ -67,20 +67,20 @@ __all__ = [
 # Names are imported on first use, so that reading a saved profile does not wait for torch.
 _HOMES = {
     "api": ("profile", "scope", "UncountedError"),
-    "capture.patching": (
+    "capture": (
         "enable_functional_hooks",
         "disable_functional_hooks",
         "enable_tensor_hooks",
         "disable_tensor_hooks",
     ),
-    "flops_profiler": (
+    "deepspeed.profiler": (
         "FlopsProfiler",
         "get_module_flops",
         "get_module_macs",
         "get_module_duration",
     ),
-    "model_profile": ("get_model_profile",),
-    "reports.deepspeed_units": (
+    "deepspeed.model_profile": ("get_model_profile",),
+    "deepspeed.units": (
         "number_to_string",
         "flops_to_string",
         "macs_to_string",

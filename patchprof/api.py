@@ -1,19 +1,13 @@
 """The native API: `profile` and `scope`."""
 
-import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 
-from .capture import internals
-from .capture.recorder import Recorder
-from .capture.snapshot import snapshot
-from .capture.threads import local
+from .capture import Recorder, Scope, snapshot
 from .reports.profile import Profile
-from .results.records import BACKWARD
 
 
 class UncountedError(RuntimeError):
@@ -24,7 +18,10 @@ class UncountedError(RuntimeError):
             f"{op} x{calls} ({profile.operators[op].reason})"
             for op, calls in profile.uncounted.items()
         )
-        super().__init__(f"uncounted operators: {listed}. Price them with @patchprof.rule")
+        rules = "".join(
+            f"\n  {a}" for op in profile.uncounted if (a := profile.operators[op].advice)
+        )
+        super().__init__(f"uncounted operators: {listed}. Price them with @patchprof.rule{rules}")
         self.profile = profile
 
     def __reduce__(self) -> Any:
@@ -95,35 +92,9 @@ def check_model(model: object) -> None:
 def scope(name: str) -> Any:
     """Give code that is no module a row of its own. Works in ``with``, and as a decorator.
 
-    A module that is called inside the scope keeps its own row. With no profile live, this does
-    nothing.
+    A module that is called inside the scope keeps its own row, and ``within=name`` adds them all up.
+    A scope follows its asyncio task. With no profile live, it does nothing.
     """
     if not isinstance(name, str) or not name:
         raise TypeError(f'a scope needs a name, as in scope("sampling"); got {name!r}')
-    return _Scope(name)
-
-
-class _Scope:
-    def __init__(self, name: str) -> None:
-        self._name = name
-
-    def __enter__(self) -> None:
-        for stack in () if is_dynamo_compiling() else local.state.stacks:
-            caller = stack.locate()
-            if caller.phase != BACKWARD:
-                node = stack.recorder.forest.scope(self._name, caller.node)
-                node.calls += 1
-                # If Ctrl-C skips the exit, the scope ends with whatever it is inside.
-                stack.push(self, stack.frame, node.slot(caller.phase))
-
-    def __exit__(self, *error: object) -> None:
-        for stack in () if is_dynamo_compiling() else local.state.stacks:
-            stack.pop_through(self)
-
-    def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
-            raise TypeError(
-                f"other tasks run while {function.__name__} awaits, so a scope cannot span it;"
-                " put with scope(...) around the code between its awaits"
-            )
-        return internals.context_decorator(lambda: _Scope(self._name), function)
+    return Scope(name)

@@ -1,63 +1,106 @@
-"""Every private name of torch that patchprof uses. A new torch release is checked here."""
+"""Every private name of torch that patchprof uses, and every difference between its releases.
 
+Differences are found by testing for features. Without a required name nothing can be counted. An
+optional one costs only its own feature, and each report then says so.
+"""
+
+import functools
 import importlib
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from operator import attrgetter, methodcaller
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch.utils._pytree import tree_map as tree_map
+from torch.torch_version import TorchVersion
 
-SUPPORTED = "2.13 and 2.14"
+OLDEST, NEWEST_TRIED = "2.6", "2.16"
+_RANGE = f"patchprof supports torch {OLDEST} and newer, and has been tried up to {NEWEST_TRIED}"
+
+if TorchVersion(torch.__version__) < f"{OLDEST}.0.dev0":
+    raise ImportError(f"{_RANGE}; this is torch {torch.__version__}")
+
+_ABSENT: Any = object()
+losses: dict[str, str] = {}  # by missing name: what cannot be done without it
 
 
-def require(path: str) -> Any:
-    """The object at ``module:attribute``, or an error that names the torch release."""
+def _find(path: str) -> Any:
+    """The object at ``module:attribute``. An import that fails for another cause still raises."""
     module, _, attribute = path.partition(":")
     try:
         found = importlib.import_module(module)
-        return attrgetter(attribute)(found) if attribute else found
-    except (ImportError, AttributeError) as error:
-        raise ImportError(
-            f"patchprof needs {path.replace(':', '.')}, which torch {torch.__version__} lacks;"
-            f" it supports torch {SUPPORTED}"
-        ) from error
+    except ModuleNotFoundError as error:
+        if not f"{module}.".startswith(f"{error.name}."):
+            raise
+        return _ABSENT
+    for name in attribute.split(".") if attribute else ():
+        found = getattr(found, name, _ABSENT)
+    return found
 
 
-def _owner_and_name(path: str) -> tuple[Any, str]:
-    require(path)
-    module, _, name = path.partition(":")
-    return require(module), name
+def require(path: str) -> Any:
+    if (found := _find(path)) is _ABSENT:
+        raise ImportError(f"torch {torch.__version__} lacks {path.replace(':', '.')}; {_RANGE}")
+    return found
 
 
-REDUCTION_TAG = getattr(torch.Tag, "reduction", None)
+def optional(path: str, default: Any = None, loss: str = "") -> Any:
+    """`loss` is for the report. It is empty where a release has no need of the name."""
+    if (found := _find(path)) is not _ABSENT:
+        return found
+    if loss:
+        losses[path.replace(":", ".")] = loss
+    return default
 
 
-def is_weightless(tensor: torch.Tensor) -> bool:
-    """Meta and fake tensors have a shape and nothing in it."""
-    return tensor.is_meta or hasattr(tensor, "fake_mode")
+def loss_notes() -> list[str]:
+    return [f"torch {torch.__version__} lacks {name}, so {loss}" for name, loss in losses.items()]
 
 
-def is_capturing() -> bool:
-    """Whether this thread's CUDA work goes into a graph, and does not run."""
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+class Site(NamedTuple):
+    """A name to replace while a profile is live."""
+
+    owner: Any
+    attribute: str
+    original: Any
+    stand_in: Any
 
 
-def optional(path: str, default: Any = None) -> Any:
-    try:
-        return require(path)
-    except ImportError:
-        return default
+def sites(path: str, wrap: Callable[[Any], Any], loss: str = "") -> list[Site]:
+    """The site that puts ``wrap(original)`` at `path`, if this release has that name."""
+    if (original := optional(path, None, loss)) is None:
+        return []
+    module, _, attribute = path.partition(":")
+    owner_path, _, name = attribute.rpartition(".")
+    owner = _find(f"{module}:{owner_path}")
+    return [Site(owner, name, vars(owner).get(name, original), wrap(original))]
+
+
+def _none(*arguments: Any) -> None:
+    return None
 
 
 # Where builtins live
+
 TORCH_FUNCTIONS = require("torch:_C._VariableFunctions")
 TORCH_FUNCTIONS_ALIAS = require("torch:_VF")
 NN_FUNCTIONS = require("torch:_C._nn")
 TENSOR_BASE = require("torch:_C.TensorBase")
+tree_map = require("torch.utils._pytree:tree_map")
+context_decorator = require("torch.utils._contextlib:context_decorator")  # it handles generators
+REDUCTION_TAG = optional("torch:Tag.reduction")
+
+
+def make_scriptable(stand_in: Any, original: Any) -> None:
+    """TorchScript knows builtins by their id. A stand-in lives as long as the process."""
+    builtins = optional("torch.jit._builtins:_get_builtin_table", dict)()
+    if id(original) in builtins:
+        builtins[id(stand_in)] = builtins[id(original)]
+
 
 # Dispatch modes
+
 DispatchMode: Any = require("torch.utils._python_dispatch:TorchDispatchMode")
 HigherOrderOperator = require("torch._ops:HigherOrderOperator")
 mode_count = require("torch:_C._len_torch_dispatch_stack")
@@ -71,51 +114,10 @@ _KeySet = require("torch:_C.DispatchKeySet")
 _ExcludeKeys = require("torch:_C._ExcludeDispatchKeyGuard")
 _has_kernel = require("torch:_C._dispatch_has_kernel_for_dispatch_key")
 _NO_DISPATCH = require("torch:_C._disabled_torch_dispatch_impl")
+_MODE_KEYS = _KeySet(_KEYS.Python) | _KeySet(_KEYS.PythonTLSSnapshot)
+_is_exporting = optional("torch.compiler:is_exporting", torch.compiler.is_compiling)
 # CPython's binder of any callable as a method, which has no public name. It binds in C.
 as_method = type(vars(_KeySet)["add"])
-
-# Other things that come between a call and its kernel
-function_mode_is_on = require("torch:_C._is_torch_function_mode_enabled")
-transforms_are_on = require("torch:_C._are_functorch_transforms_active")
-jit_is_tracing = require("torch:_C._is_tracing")
-tracing_state = require("torch:_C._get_tracing_state")
-set_tracing_state = require("torch:_C._set_tracing_state")
-torch_profiler_is_on = require("torch:_C._autograd._profiler_enabled")
-without_torch_function = require("torch:_C.DisableTorchFunction")
-skips_torch_function = optional("torch:_C._peek_should_skip_torch_function", bool)
-# Forward-mode AD is on from level 0. It is read from a dictionary, which is quicker than a call.
-_forward_ad, DUAL_LEVEL = _owner_and_name("torch.autograd.forward_ad:_current_level")
-forward_ad = vars(_forward_ad)
-_NO_FUNCTION = require("torch:_C._disabled_torch_function_impl")
-context_decorator = require("torch.utils._contextlib:context_decorator")  # it handles generators
-
-# Autograd
-running_node = require("torch:_C._current_autograd_node")
-next_sequence_number = require("torch:_C._autograd._get_sequence_nr")
-sequence_number = methodcaller("_sequence_nr")
-RUN_BACKWARD = _owner_and_name("torch.autograd:_engine_run_backward")
-
-# Modules. A replica shares its original's hooks, so that dictionary is a module's identity.
-identity = attrgetter("_forward_hooks")
-children = attrgetter("_modules")
-parameters = attrgetter("_parameters")
-buffers = attrgetter("_buffers")
-MODULE_CALL = require("torch.nn:Module._call_impl").__code__
-ANY_GLOBAL_HOOK = require("torch.nn.modules.module"), "_has_any_global_hook"
-GLOBAL_HOOKS = [
-    require(f"torch.nn.modules.module:_global_{kind}hooks")
-    for kind in ("forward_", "forward_pre_", "backward_", "backward_pre_")
-]
-
-
-# torch's wrappers around a whole module, by the attribute that holds it
-WRAPPED_IN = {
-    "DistributedDataParallel": "module",
-    "DataParallel": "module",
-    "FullyShardedDataParallel": "_fsdp_wrapped_module",
-    "CheckpointWrapper": "_checkpoint_wrapped_module",
-    "OptimizedModule": "_orig_mod",
-}
 
 
 class OwnMode(DispatchMode):
@@ -129,48 +131,106 @@ class OwnMode(DispatchMode):
         return False
 
 
-def make_scriptable(stand_in: Any, original: Any) -> None:
-    """TorchScript knows builtins by their id. A stand-in lives as long as the process."""
-    builtins = require("torch.jit._builtins:_get_builtin_table")()
-    if id(original) in builtins:
-        builtins[id(stand_in)] = builtins[id(original)]
+def higher_order_sites() -> list[Site]:
+    """Older releases refuse a higher-order operator under any mode that it does not know."""
+    if hasattr(DispatchMode, "supports_higher_order_operators"):
+        return []
+
+    def wrap(dispatch: Any) -> Any:
+        def to_our_modes(operator: Any, key: Any, /, *args: Any, **kwargs: Any) -> Any:
+            mode = mode_at(mode_count() - 1) if key == _KEYS.Python and mode_count() else None
+            if not isinstance(mode, OwnMode):
+                return dispatch(operator, key, *args, **kwargs)
+            try:
+                return pop_mode(None).__torch_dispatch__(operator, (), args, kwargs)
+            finally:
+                push_mode(mode)
+
+        return to_our_modes
+
+    return sites("torch._ops:HigherOrderOperator.dispatch", wrap)
 
 
 def mode_blinder() -> Any:
     """A context in which no call reaches a dispatch mode."""
-    return _ExcludeKeys(_KeySet(_KEYS.Python) | _KeySet(_KEYS.PythonTLSSnapshot))
-
-
-def register_ahead_of_modes(kernels: dict[str, Any]) -> Any:
-    """Register ATen kernels that run only under a mode or for a subclass. Returns their undoing."""
-    library = require("torch:_C._dispatch_library")("IMPL", "aten", "")
-    for name, kernel in kernels.items():
-        library.impl(name, _KEYS.PythonTLSSnapshot, kernel, True)
-    return library.reset
-
-
-def carry_on(operator: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
-    """From such a kernel, go on as if it were not there."""
-    below = keys & require("torch:_C._dispatch_keyset_full_after")(_KEYS.PythonTLSSnapshot)
-    return operator.redispatch(below, *args, **kwargs)
+    return _ExcludeKeys(_MODE_KEYS)
 
 
 def is_building_a_graph() -> bool:
     """Whether operators are being traced (export, make_fx) and not run."""
     return _mode_of_kind(_MODE_KINDS.PROXY) is not None or (
-        _mode_of_kind(_MODE_KINDS.FAKE) is not None
-        and optional("torch.compiler:is_exporting", bool)()
+        _mode_of_kind(_MODE_KINDS.FAKE) is not None and _is_exporting()
     )
 
 
-def is_sharding_rehearsal(frame: FrameType) -> bool:
-    """DTensor tries each operator on fake global shapes before it does the work."""
-    return frame.f_globals.get("__name__") == "torch.distributed.tensor._sharding_prop"
+# Kernels of our own, ahead of the modes
+
+_new_library = optional(
+    "torch:_C._dispatch_library",
+    loss="prod and a few matrix functions can differ in their last digits under a profile",
+)
+_continuations: dict[int, Callable[[], None]] = {}
 
 
-def is_recomputation(frame: FrameType) -> bool:
-    """The frame in which non-reentrant checkpointing runs its function again."""
-    return frame.f_code.co_name == "recompute_fn"
+def register_ahead_of_modes(kernels: dict[str, Any]) -> Any:
+    """Register ATen kernels that run only under a mode or for a subclass. Returns their undoing."""
+    if _new_library is None:
+        return _none
+    library = _new_library("IMPL", "aten", "")
+    for name, kernel in kernels.items():
+        library.impl(name, _KEYS.PythonTLSSnapshot, kernel, True)
+    return library.reset
+
+
+@functools.cache
+def _snapshot_operator() -> tuple[Any, Any]:
+    library = torch.library.Library("patchprof", "FRAGMENT")
+    library.define("after_snapshot(int call) -> ()")
+    library.impl("after_snapshot", lambda call: _continuations[call](), "Python")
+    return torch.ops.patchprof.after_snapshot.default, library
+
+
+def carry_on(operator: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
+    """From such a kernel, go on as if it were not there.
+
+    The kernel that it displaced takes a snapshot of the thread's state, without which older
+    releases abort. An operator of our own is there only to have that snapshot taken.
+    """
+    below = keys & require("torch:_C._dispatch_keyset_full_after")(_KEYS.PythonTLSSnapshot)
+    results: list[Any] = []
+    try:
+        _continuations[id(results)] = lambda: results.append(
+            operator.redispatch(below, *args, **kwargs)
+        )
+        _snapshot_operator()[0].redispatch(_MODE_KEYS, id(results))
+        return results.pop()
+    finally:
+        _continuations.pop(id(results), None)
+
+
+def fused_attention(query: Any, key: Any, value: Any, **options: Any) -> torch.Tensor:
+    kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+    return kernel(query, key, value, **options)[0]
+
+
+# Other things that come between a call and its kernel
+
+function_mode_is_on = require("torch:_C._is_torch_function_mode_enabled")
+without_torch_function = require("torch:_C.DisableTorchFunction")
+_NO_FUNCTION = require("torch:_C._disabled_torch_function_impl")
+skips_torch_function = optional("torch:_C._peek_should_skip_torch_function", bool)
+transforms_are_on = optional(
+    "torch:_C._are_functorch_transforms_active", bool, "work under vmap counts for one sample"
+)
+jit_is_tracing = optional("torch:_C._is_tracing", bool)
+tracing_state = optional("torch:_C._get_tracing_state", _none)
+set_tracing_state = optional("torch:_C._set_tracing_state", _none)
+torch_profiler_is_on = optional("torch:_C._autograd._profiler_enabled", bool)
+# Forward-mode AD is on from level 0. It is read from a dictionary, which is quicker than a call.
+DUAL_LEVEL = "_current_level"
+forward_ad = vars(torch.autograd.forward_ad)
+if optional(f"torch.autograd.forward_ad:{DUAL_LEVEL}", None, "tangents are not counted") is None:
+    forward_ad = {DUAL_LEVEL: -1}
 
 
 def intercepts_calls(kind: type) -> bool:
@@ -180,6 +240,14 @@ def intercepts_calls(kind: type) -> bool:
         or getattr(kind, "__torch_dispatch__", _NO_DISPATCH) is not _NO_DISPATCH
         or issubclass(kind, torch.SymInt | torch.SymFloat)
     )
+
+
+def is_sharding_rehearsal(frame: FrameType) -> bool:
+    """DTensor tries each operator on fake global shapes before it does the work."""
+    return frame.f_globals.get("__name__") == "torch.distributed.tensor._sharding_prop"
+
+
+# Operators
 
 
 def qualified_name(operator: Any) -> str:
@@ -209,35 +277,168 @@ def decomposer(operator: Any) -> Any:
     return lambda *args, **kwargs: operator._op_dk(_KEYS.CompositeImplicitAutograd, *args, **kwargs)
 
 
+def written_arguments(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that an operator changes in place."""
+    if isinstance(operator, HigherOrderOperator):
+        return []
+    return [
+        args[position] if position < len(args) else kwargs.get(argument.name)
+        for position, argument in enumerate(operator._schema.arguments)
+        if argument.alias_info and argument.alias_info.is_write
+    ]
+
+
+# Autograd
+
+running_node = optional(
+    "torch:_C._current_autograd_node", _none, "backward work is not split by module"
+)
+next_sequence_number = optional(
+    "torch:_C._autograd._get_sequence_nr", int, "backward work is not split by module"
+)
+sequence_number = methodcaller("_sequence_nr")
+function_of = attrgetter("_forward_cls")  # the autograd.Function that made a graph node
+RUN_BACKWARD = "torch.autograd:_engine_run_backward"
+ENGINE_CODE = optional(f"{RUN_BACKWARD}.__code__")
+# Function.apply ends here, so this catches a reference to it that was taken before the profile.
+APPLY_FUNCTION = "torch.autograd.function:_SingleLevelFunction.apply"
+RAW_APPLY = optional("torch:_C._FunctionBase.__dict__", {}).get("apply")
+FUNCTION_BACKWARDS = [
+    f"torch.autograd.function:BackwardCFunction.{name}" for name in ("apply", "apply_boxed")
+]
+
+
+def backward_options(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[bool, bool]:
+    """From the engine's arguments after the outputs: ``retain_graph`` and ``create_graph``."""
+    given = dict(zip(("grad_tensors", "keep_graph", "create_graph"), args, strict=False)) | kwargs
+    return bool(given.get("keep_graph")), bool(given.get("create_graph"))
+
+
+def is_recomputation(frame: FrameType) -> bool:
+    """The frame in which non-reentrant checkpointing runs its function again."""
+    return frame.f_code.co_name == "recompute_fn"
+
+
+# What autograd saves. Older releases show it only by unpacking it, which runs the user's hooks.
+
+_SHOWS_SAVED = optional("torch:_C._autograd.SavedTensor.data") is not None
+
+
+class _Packed(Exception):
+    """Carries a saved value and its unpack hook out of a read that must not run that hook."""
+
+
+def saved_hook_sites() -> list[Site]:
+    def wrap(push_hooks: Any) -> Any:
+        def push(pack: Any, unpack: Any) -> None:
+            def unpack_unless_peeking(packed: Any) -> Any:
+                if sys._getframe(0).f_back and sys._getframe(1).f_code is _peek.__code__:
+                    raise _Packed(packed, unpack)
+                return unpack(packed)
+
+            push_hooks(pack, functools.wraps(unpack)(unpack_unless_peeking))
+
+        return push
+
+    path = "torch:_C._autograd._push_saved_tensors_default_hooks"
+    return [] if _SHOWS_SAVED else sites(path, wrap)
+
+
+def _peek(graph_node: Any, name: str) -> list[tuple[Any, Any]]:
+    """Each value that is saved under a name, with its unpack hook if it has one."""
+    try:
+        if _SHOWS_SAVED:
+            saved = getattr(graph_node, f"_raw_saved_{name}")
+            slots = saved if isinstance(saved, tuple) else (saved,)
+            return [(slot.data, slot.unpack_hook) for slot in slots if slot is not None]
+        public = name == "tensors" and hasattr(graph_node, "_forward_cls")
+        return [(getattr(graph_node, "saved_tensors" if public else f"_saved_{name}"), None)]
+    except _Packed as packed:
+        return [(packed.args[0], packed.args[1])]
+    except RuntimeError:  # already freed
+        return []
+
+
+@functools.cache
+def _saved_names(kind: type) -> list[str]:
+    return [
+        name.removeprefix("_raw_saved_") for name in dir(kind) if name.startswith("_raw_saved_")
+    ]
+
+
+def saved_values(graph_node: Any, first_watched: int) -> Iterator[Any]:
+    """What an autograd node keeps for backward, read without running any unpack hook.
+
+    Nodes numbered below `first_watched` were made before `saved_hook_sites` were in place.
+    """
+    if _SHOWS_SAVED or sequence_number(graph_node) >= first_watched:
+        for name in _saved_names(type(graph_node)):  # type: ignore[arg-type]
+            for value, unpack in _peek(graph_node, name):
+                yield value
+                for frame in _closed_over(unpack, "_CheckpointFrame"):
+                    yield from _checkpointed(frame, first_watched)
+
+
+def _checkpointed(frame: Any, first_watched: int) -> Iterator[Any]:
+    """Non-reentrant checkpointing keeps its inputs, and what a policy selects, beside the graph."""
+    if hasattr(frame, "saved_args"):
+        yield [getattr(saved, "data", None) for saved in frame.saved_args]
+    else:
+        yield from saved_values(frame.input_saver.grad_fn, first_watched)
+    for mode in _closed_over(frame.recompute_fn, "_CachedTorchDispatchMode"):
+        yield tree_map(lambda kept: getattr(kept, "val", None), dict(mode.storage))
+
+
+def _closed_over(function: Any, kind: str) -> list[Any]:
+    cells = getattr(function, "__closure__", None) or ()
+    return [cell.cell_contents for cell in cells if type(cell.cell_contents).__name__ == kind]
+
+
+# Modules. A replica shares its original's hooks, so that dictionary is a module's identity.
+
+identity = attrgetter("_forward_hooks")
+children = attrgetter("_modules")
+parameters = attrgetter("_parameters")
+buffers = attrgetter("_buffers")
+MODULE_CALL = require("torch.nn:Module._call_impl").__code__
+ANY_GLOBAL_HOOK = "torch.nn.modules.module:_has_any_global_hook"
+GLOBAL_HOOKS = [
+    optional(f"torch.nn.modules.module:_global_{kind}hooks", {})
+    for kind in ("forward_", "forward_pre_", "backward_", "backward_pre_")
+]
+# torch's wrappers around a whole module, by the attribute that holds it
+WRAPPED_IN = {
+    "DistributedDataParallel": "module",
+    "DataParallel": "module",
+    "FullyShardedDataParallel": "_fsdp_wrapped_module",
+    "CheckpointWrapper": "_checkpoint_wrapped_module",
+    "OptimizedModule": "_orig_mod",
+}
+
+
 def call_inputs(hook_caller: FrameType) -> Any:
     """The arguments of the module call that is running a hook. Hooks get no keyword arguments."""
     return [hook_caller.f_locals.get(name) for name in ("args", "kwargs")]
 
 
-def saved_tensors(graph_node: Any) -> Iterator[torch.Tensor]:
-    """What an autograd node keeps for backward, read without running any unpack hook."""
-    for name in dir(graph_node):
-        if name.startswith("_raw_saved_"):
-            try:
-                saved = getattr(graph_node, name)
-            except RuntimeError:  # already freed
-                continue
-            for slot in saved if isinstance(saved, tuple) else (saved,):
-                kept = [slot, *_checkpoint_inputs(slot)]
-                values = (getattr(one, "data", None) for one in kept)
-                yield from (value for value in values if isinstance(value, torch.Tensor))
+def is_frozen_script(module: Any) -> bool:
+    """Freezing folds a TorchScript module's weights into its code, and drops its training flag."""
+    return type(module).__name__ == "RecursiveScriptModule" and not module._c.hasattr("training")
 
 
-def _checkpoint_inputs(saved: Any) -> list[Any]:
-    """Non-reentrant checkpointing keeps its inputs in its unpack hook, and not in the graph."""
-    cells = getattr(getattr(saved, "unpack_hook", None), "__closure__", None) or ()
-    frames = [cell.cell_contents for cell in cells]
-    return [
-        x
-        for frame in frames
-        if type(frame).__name__ == "_CheckpointFrame"
-        for x in frame.saved_args
-    ]
+def unpacked(packed: Any) -> Any:
+    """The tensors inside an object of ``torch.ao``'s that holds packed weights, or else None."""
+    if type(packed).__name__ == "ScriptObject" and packed._has_method("__getstate__"):
+        return tree_map(lambda member: unpacked(member) or member, packed.__getstate__())
+    return None
+
+
+# Tensors and devices
+
+
+def is_weightless(tensor: torch.Tensor) -> bool:
+    """Meta and fake tensors have a shape and nothing in it."""
+    return tensor.is_meta or hasattr(tensor, "fake_mode")
 
 
 def local_shard(tensor: torch.Tensor) -> torch.Tensor:
@@ -247,37 +448,8 @@ def local_shard(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if shard is None else shard
 
 
-def fused_attention(query: Any, key: Any, value: Any, **options: Any) -> torch.Tensor:
-    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(query, key, value, **options)[
-        0
-    ]
-
-
-def written_arguments(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-    """The arguments that an operator changes in place."""
-    return [
-        args[position] if position < len(args) else kwargs.get(argument.name)
-        for position, argument in enumerate(operator._schema.arguments)
-        if argument.alias_info and argument.alias_info.is_write
-    ]
-
-
 def storage_key(storage: torch.UntypedStorage) -> int:
     return storage._cdata
-
-
-def eager_stance() -> tuple[Any, str, Any]:
-    """Where Dynamo keeps its stance, and the eager one. ``set_stance`` can refuse to run."""
-    eager = require("torch._dynamo.eval_frame:DynamoStance")("force_eager")
-    return *_owner_and_name("torch._dynamo.eval_frame:_stance"), eager
-
-
-def dynamo_entry_points() -> list[tuple[Any, str]]:
-    """The context that torch enters around a higher-order operator, and the body of export."""
-    return [
-        _owner_and_name("torch._higher_order_ops.utils:_set_compilation_env"),
-        _owner_and_name("torch.export._trace:_export"),
-    ]
 
 
 def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -288,3 +460,53 @@ def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
     if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
         return tensor.crow_indices(), tensor.col_indices(), tensor.values()
     return tensor.ccol_indices(), tensor.row_indices(), tensor.values()
+
+
+def is_capturing() -> bool:
+    """Whether this thread's CUDA work goes into a graph, and does not run."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def accelerators_in_use() -> list[torch.device]:
+    """The devices that may have work queued. No other is woken."""
+    if torch.cuda.is_initialized():
+        has_context = optional(
+            "torch:_C._cuda_hasPrimaryContext", torch.cuda.current_device().__eq__
+        )
+        return [torch.device("cuda", n) for n in range(torch.cuda.device_count()) if has_context(n)]
+    if torch.xpu.is_initialized():
+        return [torch.device("xpu", torch.xpu.current_device())]
+    return [torch.device("mps", 0)] if torch.backends.mps.is_available() else []
+
+
+# Compilers. Each table is by the module that must have been imported for it to matter.
+
+STANCE_MODULE = "torch._dynamo.eval_frame"
+CONTROL_FLOW_ENTRIES = {
+    module: f"{module}:_set_compilation_env"  # older releases import it by name
+    for module in (
+        *(f"torch._higher_order_ops.{name}" for name in ("utils", "cond", "while_loop", "scan")),
+        *(f"torch._higher_order_ops.{name}" for name in ("associative_scan", "strict_mode")),
+        "torch.nn.attention.flex_attention",
+    )
+}
+EXPORT_MODULE = "torch.export._trace"
+EXPORTS = [f"{EXPORT_MODULE}:{name}" for name in ("_export", "_export_for_training")]
+COMPILED_CALLS = {
+    "torch": [
+        f"torch:_C._aoti.{runner}.{method}"
+        for runner in (
+            "AOTIModelPackageLoader",
+            *(f"AOTIModelContainerRunner{device}" for device in ("Cpu", "Cuda", "Xpu", "Mps")),
+        )
+        for method in ("run", "boxed_run")
+    ],
+    "torch._inductor.output_code": ["torch._inductor.output_code:CompiledFxGraph.__call__"],
+}
+
+
+def stance_sites(stance: str) -> list[Site]:
+    """Dynamo's stance is set directly, since ``set_stance`` refuses to run in compiled code."""
+    loss = "compiled code does not run eagerly, and its work is not counted"
+    make = optional(f"{STANCE_MODULE}:DynamoStance", None, loss)
+    return sites(f"{STANCE_MODULE}:_stance", lambda _: make(stance), loss) if make else []

@@ -1,298 +1,49 @@
-"""DeepSpeed's flops profiler API. It counts nothing itself: it reads a `Profile`."""
+"""Every name in DeepSpeed's ``flops_profiler``."""
 
-import functools
-import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from os import PathLike
 from typing import Any
 
-from torch.nn import Module
+from torch import Tensor
 
-from .api import check_model
-from .capture import hooks, internals
-from .capture.clock import overhead
-from .capture.recorder import Recorder
-from .capture.snapshot import snapshot
-from .capture.swap import Site, Swap
-from .capture.tree import Node
-from .reports import deepspeed_layout
-from .reports.deepspeed_layout import Engine, Forward
-from .reports.deepspeed_units import (
+from .deepspeed.extending import MODULE_HOOK_MAPPING, wrapFunc
+from .deepspeed.model_profile import get_model_profile
+from .deepspeed.profiler import (
+    FlopsProfiler,
+    get_module_duration,
+    get_module_flops,
+    get_module_macs,
+)
+from .deepspeed.units import (
+    DEFAULT_PRECISION,
+    bytes_to_string,
     duration_to_string,
+    flops_to_string,
     macs_to_string,
     number_to_string,
     params_to_string,
 )
-from .reports.output import emit
-from .reports.profile import Profile
-from .results import names
-from .results.records import CONVENTIONS, FORWARD
-from .results.rows import own_totals
 
+__all__ = [
+    "DEFAULT_PRECISION",
+    "FlopsProfiler",
+    "MODULE_HOOK_MAPPING",
+    "Tensor",
+    "bytes_to_string",
+    "duration_to_string",
+    "flops_to_string",
+    "get_model_profile",
+    "get_module_duration",
+    "get_module_flops",
+    "get_module_macs",
+    "macs_to_string",
+    "module_flop_count",
+    "module_mac_count",
+    "number_to_string",
+    "old_functions",
+    "params_to_string",
+    "wrapFunc",
+]
 
-class _Session:
-    """From a start to its end. Its counts stay readable after the stop."""
-
-    open: list["_Session"] = []
-
-    def __init__(self, model: Module, convention: str, ignored: tuple[type, ...]) -> None:
-        self.recorder = Recorder({"": model}, ignored=ignored)
-        self.convention = convention
-        self._read_at: float | None = None
-        _Session.open = [self, *_Session.open]
-        _MODULE_ATTRIBUTES.enable()
-
-    def close(self) -> None:
-        self.recorder.stop()
-        _Session.open = [other for other in _Session.open if other is not self]
-        _MODULE_ATTRIBUTES.disable()
-
-    def read(self) -> "_Session":
-        moment = overhead.seconds if self.recorder.is_live else -1.0  # any event moves it on
-        if moment != self._read_at:
-            self.profile, self.names = snapshot(self.recorder)
-            self.forward = deepspeed_layout.forward_totals(self.profile, self.convention)
-            self._read_at = moment
-        return self
-
-    def places(self, node: Node) -> list[Forward]:
-        """A shared module has a row under each of its parents."""
-        self.read()
-        nodes = {node, *(node.places or {}).values()}
-        return [self.forward[self.names[n]] for n in nodes if self.names[n] in self.forward]
-
-
-class FlopsProfiler:
-    """Counts a model's forward passes between `start_profile` and `stop_profile`.
-
-    `convention` picks what the FLOPs include: "all", "matmul" or "deepspeed".
-    """
-
-    def __init__(
-        self,
-        model: Module,
-        ds_engine: Any = None,
-        recompute_fwd_factor: float = 0.0,
-        *,
-        convention: str = "all",
-    ) -> None:
-        check_model(model)
-        self.model = model
-        self.ds_engine = ds_engine
-        self.recompute_fwd_factor = recompute_fwd_factor
-        self.convention = names.check("convention", convention, CONVENTIONS)
-        self.started = False
-        self._session: _Session | None = None
-        self._close: Any = None
-        self._ignored: tuple[type, ...] = ()
-
-    @property
-    def profile(self) -> Profile:
-        """All that was measured, in every phase. It can still be read after `end_profile`."""
-        return self._read().profile
-
-    def start_profile(self, ignore_list: Iterable[type] | None = None) -> None:
-        """Start from zero. The work of a module whose type is listed goes to its caller."""
-        self._ignored = _module_types(ignore_list)
-        self._renew(running=True)
-        self.started = True
-
-    def stop_profile(self) -> None:
-        """Stop counting and restore torch. The counts can still be read."""
-        if self._session:
-            self._session.recorder.stop()
-
-    def reset_profile(self) -> None:
-        """Set the counts to zero, without starting or stopping."""
-        self._renew(running=bool(self._session and self._session.recorder.is_live))
-
-    def end_profile(self) -> None:
-        """Stop, and take ``__flops__`` and its kin off the modules."""
-        self.started = False
-        if self._close:
-            self._close()
-
-    def get_total_flops(self, as_string: bool = False) -> Any:
-        flops = self._total().flops
-        return number_to_string(flops) if as_string else flops
-
-    def get_total_macs(self, as_string: bool = False) -> Any:
-        macs = self._total().macs
-        return macs_to_string(macs) if as_string else macs
-
-    def get_total_duration(self, as_string: bool = False) -> Any:
-        seconds = self._total().seconds
-        return duration_to_string(seconds) if as_string else seconds
-
-    def get_total_params(self, as_string: bool = False) -> Any:
-        params = self._total().params
-        return params_to_string(params) if as_string else params
-
-    def is_expert_tensor_parallelism_enabled(self) -> bool:
-        flags = (getattr(m, "enable_expert_tensor_parallelism", None) for m in self.model.modules())
-        return bool(next((flag for flag in flags if flag is not None), False))
-
-    def print_model_profile(
-        self,
-        profile_step: int = 1,
-        module_depth: int = -1,
-        top_modules: int = 1,
-        detailed: bool = True,
-        output_file: str | PathLike[str] | None = None,
-    ) -> None:
-        """Print DeepSpeed's report, or write it to `output_file`. Does nothing unless started."""
-        if not self.started:
-            return
-        session, total = self._read(), self._total()
-        self.flops, self.macs, self.params = total.flops, total.macs, total.params
-        text = deepspeed_layout.report(
-            session.profile,
-            self.convention,
-            step=profile_step,
-            module_depth=module_depth,
-            top_modules=top_modules,
-            details=_extra_reprs(session.names) if detailed else None,
-            engine=self._engine() if self.ds_engine else None,
-        )
-        emit(text, output_file or None)
-
-    def print_model_aggregated_profile(self, module_depth: int = -1, top_modules: int = 1) -> None:
-        """Print the costliest types of module at each depth."""
-        emit(deepspeed_layout.aggregated(self._read().forward, module_depth, top_modules) + "\n")
-
-    def __getstate__(self) -> dict[str, Any]:
-        """A copy, such as that of a model which holds its profiler, is not started."""
-        return vars(self) | {"started": False, "_session": None, "_close": None}
-
-    def _renew(self, *, running: bool) -> None:
-        session, close_old = _Session(self.model, self.convention, self._ignored), self._close
-        self._session, self._close = session, weakref.finalize(self, session.close)
-        try:
-            if running:  # before the old one stops, which saves patching torch again
-                session.recorder.start()
-        finally:
-            if close_old:
-                close_old()
-
-    @contextmanager
-    def _timing_root(self, is_needed: bool) -> Iterator[None]:
-        """No hook marks the start and end of a method such as ``generate``."""
-        stack = self._session.recorder.home if self._session and is_needed else None
-        if stack:
-            hooks.enter(stack, self.model, stack.recorder.forest.named[0], None)
-        yield
-        if stack:
-            stack.pop_through(self.model)
-
-    def _read(self) -> _Session:
-        if self._session is None:
-            raise RuntimeError("there is nothing to read yet: call start_profile() first")
-        return self._session.read()
-
-    def _total(self) -> Forward:
-        return self._read().forward[""]
-
-    def _engine(self) -> Engine:
-        engine = self.ds_engine
-        expert_shards = engine.mp_world_size if self.is_expert_tensor_parallelism_enabled() else 1
-        latencies: Any = None
-        if engine.wall_clock_breakdown():
-            timers = map(engine.timers, ("fwd", "bwd", "step"))
-            latencies = tuple(timer.elapsed(False) / 1000 for timer in timers)
-        return Engine(
-            world_size=engine.world_size,
-            # Under sequence parallelism the engine has no plain data-parallel group.
-            data_parallel_size=engine.dp_world_size or engine.seq_dp_world_size,
-            model_parallel_size=engine.mp_world_size,
-            batch_size=engine.train_micro_batch_size_per_gpu(),
-            expert_tensor_parallel_size=expert_shards if engine.has_moe_layers else None,
-            latencies=latencies,
-            recompute_factor=self.recompute_fwd_factor,
-        )
-
-
-def _module_types(listed: Iterable[type] | None) -> tuple[type, ...]:
-    kinds = (listed,) if isinstance(listed, type) else tuple(listed or ())
-    for kind in kinds:
-        if not isinstance(kind, type):
-            given = type(kind).__name__
-            raise TypeError(
-                f"modules are ignored by type, such as nn.Dropout; got a {given} object"
-            )
-    return kinds
-
-
-def _extra_reprs(node_names: Mapping[Node, str]) -> dict[str, str]:
-    modules = ((name, node.module()) for node, name in node_names.items())
-    return {name: module.extra_repr() for name, module in modules if module is not None}
-
-
-def _session_of(module: Module) -> tuple[_Session, Node]:
-    for session in _Session.open:
-        forest = session.recorder.forest
-        node = forest.find(module) or forest.passed_over.get(id(internals.identity(module)))
-        if node and node.root() in forest.named:
-            return session, node
-    raise AttributeError(
-        f"this {type(module).__name__} is in no profile: read its counts between start_profile()"
-        " and end_profile() of a model that holds it"
-    )
-
-
-def _own(module: Module, field: str) -> int:
-    session, node = _session_of(module)
-    rows = [place.row for place in session.places(node)]
-    totals = (own_totals(session.profile, row, FORWARD, session.convention) for row in rows)
-    return sum(getattr(total, field) for total in totals)
-
-
-def _whole(module: Module, field: str) -> Any:
-    session, node = _session_of(module)
-    return sum(getattr(place, field) for place in session.places(node))
-
-
-def _params(module: Module) -> int:
-    session, node = _session_of(module)
-    place = session.places(node)[0]
-    return place.params - place.expert_params
-
-
-def get_module_flops(module: Module) -> int:
-    """A module's forward FLOPs, children included, while a `FlopsProfiler` holds it."""
-    return _whole(module, "flops")
-
-
-def get_module_macs(module: Module) -> int:
-    """A module's forward MACs, children included, while a `FlopsProfiler` holds it."""
-    return _whole(module, "macs")
-
-
-def get_module_duration(module: Module) -> float:
-    """A module's forward seconds, children included, while a `FlopsProfiler` holds it."""
-    return _whole(module, "seconds")
-
-
-class _Attribute:
-    """Reads a count from the class, so that no state is left on anyone's modules.
-
-    It is no ``property``, since TorchScript compiles those.
-    """
-
-    def __init__(self, read: Callable[[Module], Any]) -> None:
-        self._read = read
-
-    def __get__(self, module: Module | None, owner: type | None = None) -> Any:
-        return self if module is None else self._read(module)
-
-
-# As in DeepSpeed, the first two leave out a module's children and the others include them.
-_ATTRIBUTES: dict[str, Callable[[Module], Any]] = {
-    "__flops__": functools.partial(_own, field="flops"),
-    "__macs__": functools.partial(_own, field="macs"),
-    "__params__": _params,
-    "__duration__": get_module_duration,
-}
-_MODULE_ATTRIBUTES = Swap(
-    lambda: [Site(Module, name, None, _Attribute(read)) for name, read in _ATTRIBUTES.items()]
-)
+# DeepSpeed's working state, which some programs clear between runs. Here it stays empty.
+module_flop_count: list[Any] = []
+module_mac_count: list[Any] = []
+old_functions: dict[Any, Any] = {}

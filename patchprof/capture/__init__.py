@@ -1,37 +1,36 @@
 """Watching a run. The layers above use only what this file offers."""
 
-from .calibration import calibrate as _calibrate
+from ..compat import Site
 from .callers import frames, receiver
-from .fallback import count_as_run
-from .memory import bytes_of
-from .recorder import Recorder
+from .recorder import Recorder, calibrate
 from .snapshot import snapshot
-from .threads import local
+from .sources.dispatch import count_as_run
+from .sources.functions import (
+    disable_functional_hooks,
+    disable_tensor_hooks,
+    enable_functional_hooks,
+    enable_tensor_hooks,
+)
+from .sources.scopes import Scope
+from .storages import bytes_of
+from .swap import Swap
+from .threads import running_module, unobserved
 
 __all__ = [
     "Recorder",
+    "Scope",
+    "Site",
+    "Swap",
     "bytes_of",
     "calibrate",
     "count_as_run",
+    "disable_functional_hooks",
+    "disable_tensor_hooks",
+    "enable_functional_hooks",
+    "enable_tensor_hooks",
     "frames",
     "receiver",
     "running_module",
     "snapshot",
     "unobserved",
 ]
-
-
-def calibrate() -> None:
-    _calibrate(Recorder)
-
-
-def unobserved(function, *args):  # type: ignore[no-untyped-def]
-    return local.state.unobserved(function, *args)
-
-
-def running_module() -> tuple[str, str]:
-    """The dotted name and the type of the module that is running. Both may be empty."""
-    if not local.state.stacks:
-        return "", ""
-    node = local.state.stacks[-1].locate().node
-    return ".".join(reversed([above.label for above in node.lineage() if above.parent])), node.type

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.nn import Module
 
-from .internals import MODULE_CALL
+from ..compat import MODULE_CALL
 from .tree import Forest, Node
 
 

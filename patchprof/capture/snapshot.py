@@ -1,79 +1,146 @@
-"""From a recorder's running sums to a `Profile`."""
+"""From a recording's running sums to a `Profile`."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 
+from .. import compat
 from ..reports.profile import Profile
-from ..results.records import FORWARD, MODULE, Call, Operator, Row, Span, Work
-from ..rules.registry import UNKNOWN
+from ..results.records import MODULE, WORK_COUNTS, Operator, Row, Work
+from ..results.totals import combined, kind_of
+from . import overhead, threads
 from .recorder import Recorder
-from .threads import local
+from .recording import WEIGHTLESS, Recording
+from .totals import PhaseTotals
 from .tree import Forest, Node
+
+_REPLAYED = "the time of a CUDA graph's replay is its caller's, and is not split by module"
+_ONEDNN = "optimised TorchScript runs oneDNN kernels unseen, so the totals may be short"
 
 
 def snapshot(recorder: Recorder) -> tuple[Profile, dict[Node, str]]:
     """The profile so far, and the name that each node has in it."""
-    forest, watcher = recorder.forest, recorder.watcher
-    recorder.clock.settle()
+    return threads.unobserved(_snapshot, recorder)
+
+
+def _snapshot(recorder: Recorder) -> tuple[Profile, dict[Node, str]]:
+    recording = recorder.recording
+    forest, observers, clock = recording.forest, recording.observers, recording.clock
+    if recording.is_live and (stack := threads.stack_of(recording)):
+        stack.pop_finished_frames()
+        stack.timeline.switch(stack.top)
+    clock.settle()
     forest.refresh()
+    recorder.weights.read(forest.nodes())
     labels = _root_labels(forest)
     nodes = [node for root in labels for node in root.descendants()]
-    names, seconds = _names(nodes, labels), _seconds(nodes)
-    rest = recorder.whole.seconds - sum(sum(seconds[root].values()) for root in labels)
-    if rest > 0:  # the time that no model, scope, backward pass or optimizer accounts for
-        seconds[forest.outside][FORWARD] = seconds[forest.outside].get(FORWARD, 0.0) + rest
+    names, fields = _names(nodes, labels), dict[str, Any](peak_bytes=None, calls=(), spans=())
+    for listener in recording.listeners["profile_fields"]:
+        fields |= listener(names)
     operators: dict[str, Operator] = {}
-    timed = not recorder.is_weightless
-    local.state.unobserved(recorder.weights.read, nodes)
+    work: defaultdict[Node, dict[Any, Work]] = defaultdict(dict)
+    busy: dict[str, bool] = {}  # by device: whether it did any products
+    for node, one, operator, device in _all_work(recording, nodes):
+        kind = kind_of(one)
+        work[node][kind] = combined(work[node][kind], one) if kind in work[node] else one
+        if operator.reason or one.op not in operators:
+            operators[one.op] = operator
+        busy[device] = bool(busy.get(device) or one.macs)
+    timed = not recording.is_weightless()
+    accelerators = sorted(busy.keys() - {"", "cpu", WEIGHTLESS})
+    # Overhead on the host may or may not have kept a device waiting, so it is not taken out.
+    corrected = overhead.corrector([0.0] if accelerators else recorder.paces or [0.0])
+    seconds = inclusive_seconds(recording, nodes, lambda place: corrected(place) + place.device_lag)
     rows = tuple(
-        Row(
-            names[node],
-            node.type,
-            node.role,
-            node.depth,
-            node.calls,
-            seconds[node] if timed else {},
-            _work(node, operators, recorder.reasons),
-            node.weights,
-            node.output_shapes,
-            node.activation_bytes,
-            node.saved_bytes,
-        )
+        _row(recording, node, names[node], seconds[node], tuple(work[node].values()), timed)
         for node in nodes
     )
-    calls, spans = (watcher.calls.entries, watcher.spans.entries) if watcher else ([], [])
+    devices = {d: _device_name(d) for d in [d for d in accelerators if busy[d]] or accelerators}
+    notes = [*sorted(recording.notes), *(note for one in observers for note in one.notes())]
+    notes += [_REPLAYED] * bool(recording.replays) + [recording.fault] * bool(recording.fault)
+    if "to_mkldnn" in operators and any(row.type == "RecursiveScriptModule" for row in rows):
+        notes.append(_ONEDNN)
     profile = Profile(
         modules=rows,
         operators=dict(sorted(operators.items())),
         torch_version=str(torch.__version__),
-        device=_device_name(recorder),
+        device=next(iter(devices.values()), "cpu") if timed else WEIGHTLESS,
+        devices=(devices or {"cpu": "cpu"}) if timed else {},
         timed=timed,
-        peak_bytes=recorder.memory.peak if recorder.memory else None,
-        calls=tuple(Call(names[node], *rest) for node, *rest in calls),
-        spans=tuple(Span(names[node], *rest) for node, *rest in spans),
-        notes=(
-            *sorted(recorder.notes),
-            *_blind_spots(rows, operators),
-            *(watcher.notes() if watcher else ()),
-        ),
+        notes=(*notes, *compat.loss_notes()),
         rank=_rank(),
+        **fields,
     )
     return profile, names
 
 
-def _blind_spots(rows: tuple[Row, ...], operators: dict[str, Operator]) -> list[str]:
-    if "to_mkldnn" in operators and any(row.type == "RecursiveScriptModule" for row in rows):
-        return ["optimised TorchScript runs oneDNN kernels unseen, so the totals may be short"]
-    return []
+def _row(recording: Recording, node: Node, name: str, times: Any, work: Any, timed: bool) -> Row:
+    seconds, within = times if timed else ({}, {scope: {} for scope in times[1]})
+    row = Row(name, node.type, node.role, node.depth, node.calls, seconds, work, node.weights)
+    if within:
+        row = row._replace(seconds_within=within)
+    for listener in recording.listeners["row_fields"]:
+        row = row._replace(**listener(node))
+    return row
+
+
+def _all_work(
+    recording: Recording, nodes: list[Node]
+) -> Iterator[tuple[Node, Work, Operator, str]]:
+    for node in nodes:
+        for stage, place in list(node.totals.items()):
+            for totals in place.every_operator():
+                work = totals.work(stage)
+                for listener in recording.listeners["work_fields"]:
+                    work = work._replace(**listener(totals))
+                if work.calls:  # or else it was only captured in a CUDA graph
+                    yield node, work, recording.describe(totals), totals.device
+    for (capture, caller), replays in list(recording.replays.items()):
+        for module, work, operator, device in capture:
+            counts: Any = {field: replays * getattr(work, field) for field in WORK_COUNTS}
+            node = recording.forest.find(module and module()) or caller.node
+            yield node, work._replace(**counts, within=caller.within), operator, device
+
+
+def inclusive_seconds(
+    recording: Recording, nodes: list[Node], own: Callable[[PhaseTotals], float]
+) -> dict[Node, tuple[dict[str, float], dict[str, dict[str, float]]]]:
+    """Each node's seconds with its children's: by phase, and by scope and phase."""
+    # By phase and scope (None: any): the sum, the same as it was read, and the longest child's
+    sums: dict[Node, dict[Any, list[float]]] = {node: {} for node in nodes}
+    overlaps, found = recording.clock.overlaps, {}
+    for node in reversed(nodes):
+        for place in list(node.totals.values()):
+            seconds = own(place)
+            for scope in (None, *place.within):
+                figures = sums[node].setdefault((place.phase, scope), [0.0, 0.0, 0.0])
+                figures[0] += seconds
+                figures[1] += place.seconds
+        by_scope: dict[Any, dict[str, float]] = {None: {}}
+        for (phase, scope), (total, read, longest) in sums[node].items():
+            seconds = total
+            if overlaps and (whole := sums[node][phase, None][1]):  # threads share such time
+                seconds *= 1 - min(overlaps[node, phase] / whole, 1)
+            times = by_scope.setdefault(scope, {})
+            if seconds := max(seconds, longest):
+                times[phase] = seconds
+            if node.parent:
+                above = sums[node.parent].setdefault((phase, scope), [0.0, 0.0, 0.0])
+                above[:] = above[0] + total, above[1] + read, max(above[2], seconds)
+        found[node] = by_scope.pop(None), by_scope
+    return found
 
 
 def _root_labels(forest: Forest) -> dict[Node, str]:
-    labels = {root: root.label for root in (*forest.named, *forest.found)}
+    labels = {root: root.label for root in forest.roots()}
     if not forest.named:
         # One model among losses and the like, which hold no weights, is "the model".
         with_weights = [r for r in forest.found if any(node.weights for node in r.descendants())]
-        if len(models := with_weights or forest.found) == 1:
+        if len(models := with_weights or list(forest.found)) == 1:
             labels = {models[0]: ""} | {root: root.label for root in labels if root not in models}
-    return labels | {root: root.label for root in (*forest.scopes.values(), forest.outside)}
+    return labels
 
 
 def _names(nodes: list[Node], root_labels: dict[Node, str]) -> dict[Node, str]:
@@ -92,41 +159,8 @@ def _names(nodes: list[Node], root_labels: dict[Node, str]) -> dict[Node, str]:
     return names
 
 
-def _seconds(nodes: list[Node]) -> dict[Node, dict[str, float]]:
-    seconds = {
-        node: {phase: slot.seconds for phase, slot in list(node.slots.items()) if slot.seconds}
-        for node in nodes
-    }
-    for node in reversed(nodes):  # a parent that is still running has not had its time added
-        if node.parent:
-            above = seconds[node.parent]
-            for phase, spent in seconds[node].items():
-                if spent > above.get(phase, 0.0):
-                    above[phase] = spent
-    return seconds
-
-
-def _work(node: Node, operators: dict[str, Operator], reasons: dict[str, str]) -> tuple[Work, ...]:
-    found = []
-    for phase, slot in list(node.slots.items()):
-        for name, cell in list(slot.cells.items()):
-            has_rule = cell.rule.kind != UNKNOWN
-            if name not in operators:
-                reason = reasons.get(name, "") if has_rule else "it has no rule"
-                operators[name] = Operator(cell.rule.kind, cell.rule.deepspeed, reason)
-            uncounted = cell.failed if has_rule else cell.calls
-            sums = cell.calls, cell.macs, cell.flops, cell.bytes
-            found.append(Work(phase, name, *sums, uncounted, cell.dtype))
-    return tuple(found)
-
-
-def _device_name(recorder: Recorder) -> str:
-    if recorder.is_weightless:
-        return "meta"
-    device = next((d for d in sorted(recorder.devices, key=str) if d.type != "cpu"), None)
-    if device is None:
-        return "cpu"
-    return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+def _device_name(device: str) -> str:
+    return torch.cuda.get_device_name(device) if device.startswith("cuda") else device.split(":")[0]
 
 
 def _rank() -> int | None:

@@ -1,204 +1,213 @@
-"""One thread's running modules, and the record of each operator against the one on top."""
+"""What one thread is running, and so to whom an operator belongs."""
 
 import threading
-from gc import is_tracked
-from time import perf_counter
+from collections.abc import Callable
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from ..results.records import BACKWARD, FORWARD, RECOMPUTE
-from . import callers, fallback, internals
-from .backward import Ledger
-from .clock import LOCATING_UNITS, overhead
-from .internals import next_sequence_number
-from .threads import local
-from .tree import Node, Slot
+from .. import compat
+from ..compat import next_sequence_number, running_node, sequence_number
+from ..results.records import BACKWARD, FORWARD, RECOMPUTE, SCOPE
+from . import callers
+from .clocks import Timeline
+from .graph_owners import Ledger, free_in_order, is_leaf
+from .recording import Recording
+from .scopes import OpenScope, has_finished, moments, open_scopes, still_open
+from .totals import PhaseTotals
+from .tree import Node
 
-if TYPE_CHECKING:
-    from .recorder import Recorder
-
-# CPython hands a frame to the collector only once it has finished. No hook runs on Ctrl-C, so this
-# is how an entry is found to be stale.
-has_finished = is_tracked
 _COMPILED_BACKWARD = (
     "a graph that was compiled before the profile began ran its backward pass, and its fused"
     " kernels are not counted"
 )
+_FORGOTTEN = "some backward work came so long after its forward pass that it is in no module's row"
 
 
 class Stack:
+    """One thread's running modules, scopes, optimizer steps and backward passes, for one recording.
+
+    Time and new graph nodes belong to `top`. Python handles Ctrl-C only at calls and jumps, so the
+    top always changes in one statement, and an entry whose frame has finished is popped later.
+    """
+
     __slots__ = (
-        *("recorder", "clock", "outside", "thread", "ident", "is_guest", "ledger", "inputs"),
-        *("entries", "token", "frame", "slot", "muted", "watcher", "flops", "started"),
+        *(
+            "recording",
+            "on_entry",
+            "on_exit",
+            "thread_id",
+            "began",
+            "is_guest",
+            "timeline",
+            "ledger",
+            "graph_ledger",
+        ),
+        *("top", "token", "frame", "beneath", "scopes", "muted", "function"),
+        *("graph_node", "newer_node", "holders", "inputs", "seen_before", "on_empty"),
     )
 
-    def __init__(self, recorder: "Recorder", is_guest: bool) -> None:
-        self.recorder, self.clock, self.outside = recorder, recorder.clock, recorder.forest.outside
-        self.thread, self.ident = local.state, threading.get_ident()
-        # A guest is a thread other than the one that started the profile. It is watched only while
-        # it runs a known module, so that the rest of its work is left alone.
+    def __init__(self, recording: Recording, is_guest: bool) -> None:
+        self.recording, self.thread_id, self.began = recording, threading.get_ident(), next(moments)
+        self.on_entry, self.on_exit = recording.listeners["entered"], recording.listeners["leaving"]
+        # A guest is any thread but the one that started the profile. It is watched only while it
+        # runs something known, so that the rest of its work is left alone.
         self.is_guest = is_guest
-        self.ledger = Ledger(recorder.key)
+        self.timeline = Timeline(recording.clock, recording.outside, is_guest)
+        self.ledger = self.graph_ledger = Ledger()  # its own notes, and those that backward reads
+        self.top: PhaseTotals = recording.outside
+        self.token: Any = None  # what is running
+        self.frame: FrameType | None = None  # one that lasts as long as that does
+        self.beneath: Any = None  # the three above as they were, after the `beneath` of that time
+        self.scopes: tuple[OpenScope, ...] = ()  # the open ones, as last seen
+        self.muted = 0  # inside a method that a rule prices as a whole
+        self.function: Any = None  # the autograd.Function that is running, its method and its place
+        self.graph_node: Any = None  # the last one that the engine was seen to run
+        self.newer_node: Any = None  # the same, among those that are not a leaf's
+        self.holders: dict[int, Node] = {}
         self.inputs: list[Any] = []  # the graph nodes at which a guest's work began
-        self.entries: list[tuple[Any, FrameType | None, Slot | None]] = []  # what lies beneath
-        self.token: Any = None  # what is running: a module, an optimizer or a scope
-        self.frame: FrameType | None = None  # one that lasts as long as it does
-        self.slot: Slot | None = None
-        self.muted = 0  # inside a method that a user's rule prices as a whole
-        self.watcher = recorder.watcher
-        self.flops = 0  # this and the next are the watcher's
-        self.started: list[tuple[float, int]] = []
+        self.seen_before: dict[int, Any] = {}  # by optimizer: the work so far, as its step began
+        self.on_empty: Callable[[Stack], None] | None = None
 
-    def push(self, token: Any, frame: FrameType | None, slot: Slot | None) -> None:
-        if self.is_guest and not self.entries:
-            fallback.attach(self)
-        if self.watcher:
-            self.watcher.entry(self)
-        # Ctrl-C comes only at calls and jumps, so here and in `pop` the top changes as one.
-        old = self.slot
-        self.entries += ((self.token, self.frame, old),)
-        self.token, self.frame, self.slot = token, frame, slot
-        self._moved_from(old, self.clock.now())
+    def push(self, token: Any, frame: FrameType | None, top: PhaseTotals) -> None:
+        old = self.top
+        beneath = self.beneath, self.token, self.frame, old
+        self.beneath, self.token, self.frame, self.top = beneath, token, frame, top
+        if (number := next_sequence_number()) != self.ledger.number:
+            self.ledger.note(old.node, number)
+        self.timeline.switch(top)
+        for listener in self.on_entry:
+            listener(self)
 
-    def pop(self, now: Any = None) -> None:
-        if self.watcher:
-            self.watcher.exit(self)
-        old = self.slot
-        self.token, self.frame, self.slot = self.entries[-1]
-        del self.entries[-1]
-        self._moved_from(old, self.clock.now() if now is None else now)
-        if self.is_guest and not self.entries:
-            fallback.detach(self)
+    def pop(self) -> None:
+        for listener in self.on_exit:
+            listener(self)
+        old, beneath = self.top, self.beneath
+        if beneath is None:  # another thread has just stopped the profile
+            return
+        self.beneath, self.token, self.frame, self.top = beneath
+        self.timeline.switch(self.top)
+        if (number := next_sequence_number()) != self.ledger.number:
+            self.ledger.note(old.node, number)
+        if self.on_empty and not self.beneath:
+            self.on_empty(self)
+
+    def forget_entries(self) -> None:
+        """They hold frames, and so tensors."""
+        self.beneath = self.token = self.frame = self.graph_node = self.newer_node = None
+        self.top, self.scopes, self.inputs = self.recording.outside, (), []
+
+    def tokens(self) -> list[Any]:
+        """What is running, innermost first."""
+        found, entry = [], (self.beneath, self.token)
+        while entry[0]:
+            found.append(entry[1])
+            entry = entry[0]
+        return found
 
     def pop_through(self, token: Any) -> None:
         """Leave `token`, and whatever was left running above it."""
-        if self.token is token or any(entry[0] is token for entry in self.entries):
-            while self.token is not token:
-                self.pop(self.clock.last)
+        if any(running is token for running in self.tokens()):
+            while self.beneath and self.token is not token:
+                self.pop()
             self.pop()
 
-    def heal(self) -> None:
+    def pop_finished_frames(self) -> None:
         while has_finished(self.frame):
-            self.pop(self.clock.last)  # the last moment at which it is known to have been running
+            # Nobody knows when it ended, so its last interval goes to what lies beneath.
+            self.timeline.owner = self._survivor()
+            self.pop()
 
-    def _moved_from(self, old: Slot | None, now: Any) -> None:
-        """From now on, time and new graph nodes belong to the slot on top."""
-        slot, number = self.slot, next_sequence_number()
-        if number != self.ledger.number:
-            self.note(old.node if old else self.outside, number)
-        while slot:
-            if slot.active > 0:
-                slot.active += 1
-                break
-            slot.since, slot.active, slot = now, 1, slot.parent
-        while old:
-            old.active -= 1
-            if old.active:
-                break
-            self.clock.add(old, old.since, now)
-            old = old.parent
+    def _survivor(self) -> PhaseTotals:
+        entry = self.beneath
+        while entry and has_finished(entry[2]):
+            entry = entry[0]
+        return entry[3] if entry else self.recording.outside
 
-    def note(self, owner: Node, number: int) -> None:
-        if threading.get_ident() == self.ident:  # autograd's device threads borrow this stack
+    def claim_graph_nodes(self, owner: Node) -> None:
+        """Give `owner` the graph nodes that this thread has made since its last note."""
+        number = next_sequence_number()
+        if number != self.ledger.number and threading.get_ident() == self.thread_id:
             self.ledger.note(owner, number)
 
-    def record(
-        self,
-        name: str,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        result: Any,
-        read: int = -1,
-        slot: Slot | None = None,
-    ) -> None:
-        """Count a call. Give the size of its arguments and its slot if they are already known."""
-        if self.muted:
-            return
-        if slot is None:
-            slot = self.slot
-            if slot is None or not slot.firm or has_finished(self.frame):
-                slot = self.locate(claim=True)
-        cell = slot.cells.get(name) or self.recorder.open_cell(slot, name, (args, kwargs), result)
-        cell.calls += 1
-        rule, flops, macs = cell.rule, 0, 0
-        try:
-            if price := rule.price:
-                # A call that unpacks its arguments takes several times as long.
-                if kwargs and rule.wants(kwargs):
-                    flops, macs = rule.apply(result, args, kwargs)
-                elif not (arity := rule.arity):
-                    flops, macs = price(result)
-                elif arity == 2 <= len(args):
-                    flops, macs = price(result, args[0], args[1])
-                else:
-                    flops, macs = price(result, *args[:arity])
-                if type(flops) is not int:
-                    flops, macs = _settled(flops), _settled(macs)
-                cell.flops += flops
-                cell.macs += macs
-            if traffic := rule.traffic:
-                moved = traffic(result, args, read)
-                cell.bytes += moved if type(moved) is int else _settled(moved)
-        except Exception as error:
-            cell.failed += 1
-            self.recorder.reasons.setdefault(name, f"its rule raised {_describe(error)}")
-        if self.watcher:
-            self.watcher.call(self, slot, name, (args, kwargs), result, flops, macs)
-
-    def locate(self, claim: bool = False, by_engine: bool = False) -> Slot:
-        """Where work belongs right now. `claim` also gives it the graph nodes just made.
-
-        `by_engine` says that autograd's engine called the operator, with no Python code between.
-        """
-        if self.frame:
-            self.heal()
-        slot = self.slot
-        if slot and slot.firm:
-            return slot
-        charged, started = overhead.seconds, perf_counter()
-        graph_node = internals.running_node()
-        if graph_node is None:
-            node = self.recorder.methods.find(with_calls=claim) or (
-                slot.node if slot else self.outside
-            )
-            found = node.slot(FORWARD)
-        elif by_engine:
-            found = self.owner_of(graph_node).slot(BACKWARD)
+    def locate(self, claim: bool = False) -> PhaseTotals:
+        """Where work belongs right now. To `claim` is to give it the graph nodes just made, too."""
+        self.pop_finished_frames()
+        if self.top.owns_all_work:
+            return self.top
+        if (graph_node := running_node()) is not None:
+            found = self._locate_in_backward(graph_node)
         else:
-            found = self._locate_under_python(graph_node)
-        if claim and (number := next_sequence_number()) != self.ledger.number:
-            self.note(found.node, number)
-        overhead.seconds = charged + perf_counter() - started + LOCATING_UNITS * overhead.unit
-        if self.token is BACKWARD and found.phase is BACKWARD and found is not slot:
-            self.slot = found
-            self._moved_from(slot, self.clock.now())
+            if open_scopes.get() is not self.scopes and threading.get_ident() == self.thread_id:
+                self.follow_scopes()
+            in_method = self.top.phase != BACKWARD and self.recording.methods.find(claim)
+            found = in_method.totals_in((FORWARD, self.top.within)) if in_method else self.top
+        if claim:
+            self.claim_graph_nodes(found.node)
+        if self.token is BACKWARD and found.phase == BACKWARD and found is not self.top:
+            self.top = found
+            self.timeline.switch(found)
         return found
 
-    def _locate_under_python(self, graph_node: Any) -> Slot:
-        """In a backward pass, Python code may be a checkpoint's second forward."""
-        engine, name = fallback.BACKWARD_CODE, graph_node.name()
+    def follow_engine(self) -> None:
+        """As `locate`, for an operator that autograd's engine calls with no Python code between."""
+        if (graph_node := running_node()) is not self.graph_node and graph_node is not None:
+            self.graph_node = self._touched(graph_node)
+            found = self.owner_of(graph_node).totals_in((BACKWARD, self.top.within))
+            if found is not self.top:
+                self.top = found
+                self.timeline.switch(found)
+        if (number := next_sequence_number()) != self.ledger.number:
+            self.ledger.note(self.top.node, number)
+
+    def _touched(self, graph_node: Any) -> Any:
+        if not is_leaf(graph_node):
+            newer, self.newer_node = self.newer_node, graph_node
+            if newer is not None:
+                free_in_order(newer, graph_node)
+        return graph_node
+
+    def _locate_in_backward(self, graph_node: Any) -> PhaseTotals:
+        """Python code in a backward pass may be a checkpoint's second forward."""
+        name, owner, phase = graph_node.name(), self.owner_of(self._touched(graph_node)), BACKWARD
         if name == "CompiledFunctionBackward":
-            self.recorder.notes.add(_COMPILED_BACKWARD)
-        if "Checkpoint" in name or any(map(internals.is_recomputation, callers.frames(engine))):
-            node = callers.innermost_module(self.recorder.forest, engine)
-            return (node or self.owner_of(graph_node)).slot(RECOMPUTE)
-        return self.owner_of(graph_node).slot(BACKWARD)
+            self.recording.notes.add(_COMPILED_BACKWARD)
+        frames = callers.frames(until=compat.ENGINE_CODE)
+        if "Checkpoint" in name or any(map(compat.is_recomputation, frames)):
+            phase = RECOMPUTE
+            owner = callers.innermost_module(self.recording.forest, compat.ENGINE_CODE) or owner
+            if type(self.token) is OpenScope and self.top.phase == RECOMPUTE:
+                return self.top
+        return owner.totals_in((phase, self.top.within))
 
     def owner_of(self, graph_node: Any) -> Node:
-        recorder = self.recorder
-        owner = graph_node.metadata.get(recorder.key) if recorder.has_guests else None
-        owner = owner or self.ledger.owner(graph_node)
-        if owner is None and hasattr(graph_node, "variable"):  # it accumulates a leaf's gradient
-            owner = recorder.holder_of(graph_node.variable)
-        if owner is None and self.is_guest:
-            owner = recorder.home.ledger.owner(graph_node)
-        return owner or self.outside
+        recording, number = self.recording, sequence_number(graph_node)
+        owner = graph_node.metadata.get(recording.key) if recording.has_labels else None
+        if owner := owner or self.graph_ledger.owner(number):
+            return owner
+        if is_leaf(graph_node):
+            self.holders = self.holders or recording.forest.holders()
+            owner = self.holders.get(id(graph_node.variable))
+        elif self.graph_ledger.has_forgotten(number):
+            recording.notes.add(_FORGOTTEN)
+        return owner or recording.forest.outside
 
+    def follow_scopes(self) -> None:
+        """Make the scopes on top those that are open in the running task."""
+        self.scopes, wanted = open_scopes.get(), still_open(self.began)
+        while type(self.token) is OpenScope and not any(self.token is s for s in wanted):
+            self.pop()
+        entered = {id(token) for token in self.tokens()}
+        for scope in wanted:
+            if id(scope) not in entered:
+                self.push(scope, self.frame, self._totals_of(scope))
 
-def _settled(count: Any) -> int:
-    """A count as an int. A symbolic one gives its hint, since forcing it would add a guard."""
-    return int(count.node.hint if hasattr(count, "node") else count)
-
-
-def _describe(error: Exception) -> str:
-    return f"{type(error).__name__}: {error}".splitlines()[0][:200]
+    def _totals_of(self, scope: OpenScope) -> PhaseTotals:
+        caller = self.locate()
+        if caller.phase == BACKWARD:
+            return caller  # the module whose forward caused the work keeps it
+        node = caller.node
+        # A recomputation can be charged to the very scope that it is about to enter again.
+        if not (caller.phase == RECOMPUTE and (node.label, node.role) == (scope.name, SCOPE)):
+            node = self.recording.forest.scope(scope.name, node)
+        within = caller.within if scope.name in caller.within else (*caller.within, scope.name)
+        return node.totals_in((caller.phase, within))

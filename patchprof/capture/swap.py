@@ -1,28 +1,57 @@
-"""Swapping names for stand-ins, and putting the very same objects back."""
+"""Changes to the whole process, which every live profile shares and the last one undoes."""
 
+import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
-from .threads import Process
+from ..compat import Site
+from ..imports import ImportWatcher
 
 _INHERITED = object()
 
 
-class Site(NamedTuple):
-    owner: Any
-    attribute: str
-    original: Any
-    stand_in: Any
+class Process:
+    lock = threading.RLock()  # reentrant, since a dropped profiler stops inside the collector
+
+
+class Shared:
+    """Something that is set up for its first user, and undone after its last."""
+
+    def __init__(self, set_up: Callable[[ExitStack], None]) -> None:
+        self._set_up, self._undo, self._users = set_up, ExitStack(), 0
+
+    def install(self, undo: ExitStack) -> None:
+        undo.callback(self._leave)
+        self._users += 1
+        if self._users == 1:
+            self._set_up(self._undo)
+
+    def _leave(self) -> None:
+        self._users = max(self._users - 1, 0)
+        if not self._users:
+            self._undo.close()
 
 
 class Swap:
-    """A set of replacements. Enabling nests, and the last disable undoes it."""
+    """Names that hold stand-ins while it has a user, and the very same objects again afterwards.
 
-    def __init__(self, sites: Callable[[], Iterable[Site]]) -> None:
-        self._sites = sites
+    One that `needs` a module waits until somebody else imports it.
+    """
+
+    def __init__(self, sites: Callable[[], Iterable[Site]], needs: str = "torch") -> None:
+        self._sites, self._needs = sites, needs
         self._users = self._pauses = 0
+        self._is_on = False
         self._swapped: list[tuple[Any, str, Any, Any]] = []
+        _swaps.setdefault(needs, []).append(self)
+
+    def install(self, undo: ExitStack) -> None:
+        if self._needs not in sys.modules:
+            _IMPORTS.install(undo)
+        undo.callback(self.disable)
+        self.enable()
 
     def enable(self) -> None:
         self._adjust(users=1)
@@ -40,7 +69,6 @@ class Swap:
 
     def _adjust(self, users: int = 0, pauses: int = 0) -> None:
         with Process.lock:
-            was_on = self._users and not self._pauses
             self._users = max(self._users + users, 0)
             self._pauses += pauses
             if not self._users or self._pauses:
@@ -48,10 +76,11 @@ class Swap:
                     self._restore()
                 finally:
                     self._restore()  # what Ctrl-C cut short, if anything
-            elif not was_on:
-                self._install()
+            elif not self._is_on and sys.modules.get(self._needs):
+                self._replace()
 
-    def _install(self) -> None:
+    def _replace(self) -> None:
+        self._is_on = True
         for owner, attribute, original, stand_in in self._sites():
             own = vars(owner).get(attribute, _INHERITED)
             if own is original or own is _INHERITED:  # anything else is someone's patch
@@ -59,6 +88,7 @@ class Swap:
                 setattr(owner, attribute, stand_in)
 
     def _restore(self) -> None:
+        self._is_on = False
         for owner, attribute, own, stand_in in self._swapped:
             if vars(owner).get(attribute) is not stand_in:
                 continue  # someone has patched over ours, and theirs stays
@@ -69,18 +99,21 @@ class Swap:
         self._swapped.clear()
 
 
-class Shared:
-    """Something that is set up for its first user, and undone after its last."""
+_swaps: dict[str, list[Swap]] = {}  # by the module that they need
 
-    def __init__(self, set_up: Callable[[ExitStack], None]) -> None:
-        self._set_up, self._undo, self._users = set_up, ExitStack(), 0
 
-    def enable(self) -> None:
-        self._users += 1
-        if self._users == 1:
-            self._set_up(self._undo)
+@contextmanager
+def _importing(name: str) -> Iterator[None]:
+    """Every swap pauses, so that the module's tables hold the originals. Its own then begin."""
+    with ExitStack() as pauses:
+        for swap in [swap for swaps in _swaps.values() for swap in swaps]:
+            pauses.enter_context(swap.paused())
+        yield
 
-    def disable(self) -> None:
-        self._users = max(self._users - 1, 0)
-        if not self._users:
-            self._undo.close()
+
+def watch_import(name: str) -> None:
+    """Have a module see torch unpatched if it is imported during a profile."""
+    _swaps.setdefault(name, [])
+
+
+_IMPORTS = Shared(lambda undo: undo.enter_context(ImportWatcher(_swaps, _importing)))

@@ -1,64 +1,65 @@
-"""What the wrappers and the fallback need to know about the thread that they are on."""
+"""Which recordings watch a thread, and `report`: the one entrance for a finished call."""
 
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from time import perf_counter
+from typing import Any, NamedTuple, TypeVar
 
-from . import internals
-
-if TYPE_CHECKING:
-    from .recorder import Recorder
-    from .stack import Stack
+from .. import compat
+from ..results.records import BACKWARD, FORWARD
+from . import modes, scopes, unwritten
+from .recording import Recording
+from .stack import Stack
+from .swap import Process
+from .totals import OperatorTotals, PhaseTotals, describe
 
 _Result = TypeVar("_Result")
+Call = tuple[str, tuple[Any, ...], dict[str, Any], Any, Any]  # name, args, kwargs, result, operator
+
+
+class PricedCall(NamedTuple):
+    """What observers are told of a call."""
+
+    name: str
+    inputs: Any
+    result: Any
+    place: PhaseTotals
+    totals: OperatorTotals
+    counts: tuple[int, ...]  # its MACs, FLOPs and fvcore's terms
+
+
+class BackwardPass(NamedTuple):
+    stacks: list[Stack]  # its caller's
+    helpers: list[Stack]  # those of the engine's threads that have joined it
 
 
 class ThreadState:
+    """What the sources need to know of one thread, whichever recordings watch it."""
+
     __slots__ = (
-        "stacks",
-        "direct",
-        "fallback",
-        "busy",
-        "in_backward",
-        "held",
-        "needs_dynamo",
-        "may_lose_fallback",
+        *("stacks", "fallback", "may_lose_fallback", "backward", "needs_dynamo"),
+        *("inside_kernel", "held", "skips_fallback", "only_stack"),
     )
 
     def __init__(self) -> None:
-        self.stacks: tuple[Stack, ...] = ()  # one for each recorder that is watching this thread
-        self.direct: tuple[Stack, ...] = ()  # the same, while wrappers may take the short way
-        self.fallback: Any = None
+        self.stacks: tuple[Stack, ...] = ()  # one for each recording that is watching
+        self.fallback: modes.BottomMode | None = None
         self.may_lose_fallback = False
-        self.busy = False  # inside a kernel, whose own calls to torch are not more work
-        self.in_backward = False
-        self.held: Any = None  # where the fallback puts kernels while a wrapper prices the call
+        self.backward: BackwardPass | None = None
         self.needs_dynamo = 0
+        self.inside_kernel = False  # its own calls to torch are not more work
+        self.held: Any = None  # where kernels wait while a wrapper prices their caller as a whole
+        self.skips_fallback = False  # whether a wrapper may run its original with the fallback off
+        self.only_stack: Stack | None = None  # set if a wrapper may even count without `report`
 
-    def update(self, stacks: tuple["Stack", ...] | None = None) -> None:
+    def update(self) -> None:
         with Process.lock:
-            self.stacks = self.stacks if stacks is None else stacks
-            needs_kernels = self.in_backward or any(stack.recorder.memory for stack in self.stacks)
-            self.direct = () if needs_kernels else self.stacks
-
-    def unobserved(self, function: Callable[..., _Result], *args: Any) -> _Result:
-        """Make the profiler's own calls to torch, which no mode or wrapper should see.
-
-        Ctrl-C can come inside a context manager that is written in Python. It would then clean up
-        late, and put back a state that torch has since left, such as one with autograd off.
-        """
-        was_busy, tracer = self.busy, internals.tracing_state()
-        try:
-            self.busy, self.direct = True, ()
-            if tracer:
-                internals.set_tracing_state(None)
-            with internals.without_torch_function(), internals.mode_blinder():
-                return function(*args)
-        finally:
-            self.busy = was_busy
-            if tracer:
-                internals.set_tracing_state(tracer)
-            self.update()
+            stacks = self.stacks
+            observers = [observer for stack in stacks for observer in stack.recording.observers]
+            needs_kernels = self.backward or any(observer.needs_kernels for observer in observers)
+            self.skips_fallback = bool(stacks) and not needs_kernels
+            is_simple = len(stacks) == 1 and not stacks[0].recording.listeners["call_priced"]
+            self.only_stack = stacks[0] if is_simple and self.skips_fallback else None
 
 
 class _Local(threading.local):
@@ -66,9 +67,177 @@ class _Local(threading.local):
         self.state = ThreadState()
 
 
-class Process:
-    lock = threading.RLock()  # reentrant, since a dropped profiler stops inside the collector
-    recorders: tuple["Recorder", ...] = ()
+class Live:
+    recordings: tuple[Recording, ...] = ()
 
 
 local = _Local()
+
+
+def report(thread: ThreadState, stacks: Any, call: Call, is_located: bool = False) -> None:
+    """Count a finished call for each of `stacks`. The caller keeps torch from seeing our own calls.
+
+    A call with an operator is a kernel. `is_located` says that each stack's top is its place.
+    """
+    name, args, kwargs, result, operator = call
+    is_held = operator is not None and thread.held is not None
+    if is_held:
+        thread.held.append(call)
+    for stack in stacks:
+        recording = stack.recording
+        if recording.listeners["kernel_ran"] and operator is not None:
+            notify(stack, "kernel_ran", (args, kwargs), result)
+        if is_held or stack.muted:
+            if stack.muted:
+                unwritten.mark_written(recording, (args, kwargs))
+            continue
+        try:
+            place = stack.top if is_located else stack.locate(claim=True)
+            totals = recording.totals_for(place, name, args, result)
+            totals.slow_calls += 1
+            recording.reports += 1
+            if recording.listeners["call_priced"]:
+                _price_and_notify(stack, place, totals, call)
+            else:
+                totals.add(result, args, kwargs, -1)
+            if name in unwritten.ALLOCATORS:
+                unwritten.see_allocation(stack, place, name, result)
+            elif recording.unwritten:
+                unwritten.see_call(recording, place, totals, call)
+        except Exception as error:
+            recording.list_hidden(
+                stack.top, f"{name} (fault)", f"patchprof met {describe(error)}", ""
+            )
+
+
+def _price_and_notify(stack: Stack, place: PhaseTotals, totals: OperatorTotals, call: Call) -> None:
+    name, args, kwargs, result, _ = call
+    macs, flops, fvcore = totals.macs, totals.flops, totals.fvcore_flops
+    totals.add(result, args, kwargs, -1)
+    if any(observer.needs_counts for observer in stack.recording.observers):
+        totals.settle()
+    counts = totals.macs - macs, totals.flops - flops, totals.fvcore_flops - fvcore
+    notify(
+        stack, "call_priced", stack, PricedCall(name, (args, kwargs), result, place, totals, counts)
+    )
+
+
+def notify(stack: Stack, event: str, *args: Any) -> None:
+    """Tell the observers, off the clock. They can neither be seen by a program nor break it."""
+    for listener in stack.recording.listeners[event]:
+        started = perf_counter()
+        try:
+            unobserved(listener, *args)
+        except Exception as error:
+            stack.recording.note_fault(error)
+        stack.timeline.skip(started)
+
+
+def unobserved(function: Callable[..., _Result], *args: Any) -> _Result:
+    """Make the profiler's own calls to torch, which no mode or wrapper should see.
+
+    Ctrl-C can come inside a context manager that is written in Python. It would then clean up late,
+    and put back a state that torch has since left, such as one with autograd off.
+    """
+    thread, tracer = local.state, compat.tracing_state()
+    was_inside = thread.inside_kernel
+    try:
+        thread.inside_kernel = True
+        if tracer:
+            compat.set_tracing_state(None)
+        with compat.without_torch_function(), compat.mode_blinder():
+            return function(*args)
+    finally:
+        thread.inside_kernel = was_inside
+        if tracer:
+            compat.set_tracing_state(tracer)
+
+
+def current() -> ThreadState:
+    """This thread's state. One of autograd's own first joins the pass that it is running."""
+    thread = local.state
+    if not thread.stacks and (mode := modes.present()) and mode.thread.backward:
+        join(mode.thread.backward)
+    return thread
+
+
+def running_module() -> tuple[str, str]:
+    """The dotted name and the type of the module that is running. Both may be empty."""
+    if not local.state.stacks:
+        return "", ""
+    node = local.state.stacks[-1].locate().node
+    return ".".join(reversed([above.label for above in node.lineage() if above.parent])), node.type
+
+
+def join(backward: BackwardPass) -> None:
+    """Carry on the caller's stacks on this thread, until that pass ends."""
+    thread = local.state
+    with Process.lock:
+        for callers_stack in [s for s in backward.stacks if s.recording.is_live]:
+            recording = callers_stack.recording
+            stack = recording.local.stack = Stack(recording, is_guest=True)
+            stack.timeline, stack.graph_ledger = callers_stack.timeline, callers_stack.graph_ledger
+            stack.muted = callers_stack.muted
+            stack.beneath = None, None, None, recording.outside
+            stack.token = BACKWARD
+            stack.top = recording.forest.outside.totals_in((BACKWARD, callers_stack.top.within))
+            thread.stacks += (stack,)
+            backward.helpers.append(stack)
+            recording.attached[stack] = thread
+
+
+def stack_of(recording: Recording) -> Stack | None:
+    """This thread's stack, if the recording is watching it now."""
+    return next((stack for stack in current().stacks if stack.recording is recording), None)
+
+
+def guest_stack(recording: Recording) -> Stack:
+    """An empty stack for a thread that is not being watched. Its notes last from call to call."""
+    stack = recording.local.stack
+    if stack is None or not stack.on_empty:
+        stack = recording.local.stack = Stack(recording, is_guest=True)
+        stack.on_empty = detach
+    # With no scope in its own context, it may be working for the thread that began the profile.
+    within = tuple(scope.name for scope in scopes.still_open(recording.began))
+    within, stack.began = within or recording.home.top.within, next(scopes.moments)
+    stack.top = recording.forest.outside.totals_in((FORWARD, within))
+    return stack
+
+
+def attach(stack: Stack) -> None:
+    thread, recording = local.state, stack.recording
+    with Process.lock:
+        if recording.is_live and stack not in thread.stacks:
+            thread.stacks += (stack,)
+            recording.attached[stack] = thread
+            thread.update()
+            stack.timeline.start()
+    install_fallback()
+
+
+def detach(stack: Stack) -> None:
+    with Process.lock:
+        if thread := stack.recording.attached.pop(stack, None):
+            thread.stacks = tuple(other for other in thread.stacks if other is not stack)
+            thread.update()
+            if stack.on_empty:
+                stack.timeline.stop()
+    retire_fallback()
+
+
+def install_fallback() -> None:
+    """Put the fallback on this thread, if a recording that counts is watching it."""
+    thread = local.state
+    make = next(filter(None, (stack.recording.make_fallback for stack in thread.stacks)), None)
+    if make and not thread.inside_kernel and modes.present() is None:
+        thread.fallback = thread.fallback or make(thread)
+        modes.put_at_bottom(thread.fallback)
+        # When a backward pass ends, the engine restores the modes that it began with.
+        thread.may_lose_fallback = compat.running_node() is not None
+
+
+def retire_fallback() -> None:
+    """Take the fallback off this thread, if no recording is watching it."""
+    mode = modes.present()
+    if mode is not None and not (local.state.stacks or mode.thread.stacks):
+        modes.put_at_bottom(None)

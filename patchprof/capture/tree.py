@@ -1,65 +1,37 @@
-"""The running sums, and the tree of modules that they hang on."""
+"""The trees of modules and scopes that the running sums hang on."""
 
 import weakref
 from collections.abc import Collection, Iterator
-from time import perf_counter
 from typing import Any
 
 from torch.nn import Module
 
-from ..results.records import FORWARD, MODULE, OPTIMIZER, OUTSIDE, OUTSIDE_NAME, RECOMPUTE, SCOPE
-from ..rules.registry import Rule
-from . import internals
-from .clock import overhead
-
-
-class Cell:
-    """The sums of one operator in one slot."""
-
-    __slots__ = ("rule", "dtype", "calls", "flops", "macs", "bytes", "failed")
-
-    def __init__(self, rule: Rule, dtype: str) -> None:
-        self.rule, self.dtype = rule, dtype
-        self.calls = self.flops = self.macs = self.bytes = self.failed = 0
-
-
-class Slot:
-    """The sums of one node in one phase. Its clock runs while any thread is at or below it."""
-
-    __slots__ = ("node", "phase", "parent", "firm", "cells", "active", "since", "seconds")
-
-    def __init__(self, node: "Node", phase: str, parent: "Slot | None") -> None:
-        self.node, self.phase, self.parent = node, phase, parent
-        # Whether all that runs while this slot is on top of a stack belongs to it
-        self.firm = phase == OPTIMIZER or (node.in_model and phase in (FORWARD, RECOMPUTE))
-        self.cells: dict[str, Cell] = {}
-        self.active = 0
-        self.since: Any = None
-        self.seconds = 0.0
+from .. import compat
+from ..results.records import MODULE, OUTSIDE, OUTSIDE_NAME, SCOPE
+from .totals import PhaseTotals, Stage
 
 
 class Node:
-    """One place in a tree. A module that is registered twice has two."""
+    """One place in a tree. A module that is registered twice has two, which are twins."""
 
     __slots__ = (
-        *("label", "role", "parent", "depth", "in_model", "children", "slots", "calls"),
-        *("type", "module", "identity", "places", "weights"),
-        *("output_shapes", "activation_bytes", "saved_bytes"),
+        *("label", "role", "parent", "root", "depth", "in_model", "children", "totals", "calls"),
+        *("type", "module", "identity", "twins", "weights"),
     )
 
     def __init__(self, label: str, role: str, parent: "Node | None") -> None:
         self.label, self.role, self.parent = label, role, parent
+        self.root: Node = parent.root if parent else self
         self.depth: int = parent.depth + 1 if parent else 0
         self.in_model: bool = role == MODULE or bool(parent and parent.in_model)
         self.children: dict[tuple[str, str], Node] = {}
-        self.slots: dict[str, Slot] = {}
-        self.calls = self.activation_bytes = self.saved_bytes = 0
+        self.totals: dict[Stage, PhaseTotals] = {}
+        self.calls = 0
         self.type = SCOPE if role == SCOPE else ""
         self.module: Any = _nothing  # a weak reference
         self.identity: Any = None
-        self.places: dict[Node, Node] | None = None  # if shared: its place under each ancestor
+        self.twins: dict[Node, Node] | None = None  # by ancestor: the nearest twin under it
         self.weights: Any = ()  # as last read, in case the module is dropped
-        self.output_shapes: tuple[tuple[int, ...], ...] = ()
 
     def child(self, label: str, role: str) -> "Node":
         found = self.children.get((label, role))
@@ -71,10 +43,6 @@ class Node:
             yield node
             node = node.parent
 
-    def root(self) -> "Node":
-        *_, root = self.lineage()
-        return root
-
     def descendants(self) -> Iterator["Node"]:
         """This node and all below it, parents first."""
         pending = [self]
@@ -82,25 +50,13 @@ class Node:
             yield (node := pending.pop())
             pending += reversed(list(node.children.values()))
 
-    def slot(self, phase: str) -> Slot:
-        if phase not in self.slots:
-            started, missing, node = perf_counter(), [self], self.parent
-            while node and phase not in node.slots:
-                missing.append(node)
-                node = node.parent
-            for node in reversed(missing):
-                above = node.parent.slots[phase] if node.parent else None
-                node.slots.setdefault(phase, Slot(node, phase, above))
-            overhead.seconds += perf_counter() - started + 2 * overhead.unit
-        return self.slots[phase]
+    def totals_in(self, stage: Stage) -> PhaseTotals:
+        return self.totals.get(stage) or self.totals.setdefault(stage, PhaseTotals(self, stage))
 
-    def place_under(self, caller: "Node | None") -> "Node":
+    def twin_under(self, caller: "Node") -> "Node":
         """Of a shared module's places, the one nearest to its caller."""
-        if self.places and caller:
-            for ancestor in caller.lineage():
-                if ancestor in self.places:
-                    return self.places[ancestor]
-        return self
+        twins = self.twins or {}
+        return next((twins[above] for above in caller.lineage() if above in twins), self)
 
 
 def _nothing() -> None:
@@ -108,8 +64,14 @@ def _nothing() -> None:
 
 
 def _inside(module: Module) -> Module | None:
-    attribute = internals.WRAPPED_IN.get(type(module).__name__)
-    return internals.children(module).get(attribute) if attribute else None
+    attribute = compat.WRAPPED_IN.get(type(module).__name__)
+    return compat.children(module).get(attribute) if attribute else None
+
+
+class _Tenant(weakref.ref):
+    """The model that a found tree stands for."""
+
+    root: Node
 
 
 class Forest:
@@ -124,17 +86,35 @@ class Forest:
         self.classes: set[type] = set()
         self.outside = Node(OUTSIDE_NAME, OUTSIDE, None)
         self.scopes: dict[str, Node] = {}
-        self.found: list[Node] = []
-        self.named = [self._plant(label, model) for label, model in models.items()]
+        self.found: dict[Node, None] = {}
+        self._vacated: list[_Tenant] = []  # a builtin fills this, as found models are dropped
+        self._vacant: dict[str, list[Node]] = {}  # their roots, by label
+        self._tenants: dict[Node, _Tenant] = {}
+        self.named = dict.fromkeys(self._plant(label, model) for label, model in models.items())
 
     def find(self, module: Any) -> Node | None:
         if not isinstance(module, Module):
             return None
         try:
-            key = id(internals.identity(module))
+            key = id(compat.identity(module))
         except AttributeError:  # still being constructed
             return None
         return self.wrappers[key][1] if key in self.wrappers else self.index.get(key)
+
+    def roots(self) -> list[Node]:
+        return [*self.named, *self.found, *self.scopes.values(), self.outside]
+
+    def nodes(self) -> list[Node]:
+        return [node for root in self.roots() for node in root.descendants()]
+
+    def holders(self) -> dict[int, Node]:
+        """By the id of each parameter: the first module that holds it."""
+        return {
+            id(weight): node
+            for node in reversed(list(self.index.values()))
+            if (module := node.module()) is not None
+            for _, weight in compat.parameters(module).items()
+        }
 
     def scope(self, name: str, within: Node) -> Node:
         if within is not self.outside:
@@ -147,13 +127,17 @@ class Forest:
             return None
         kind = type(model if _inside(model) is None else _inside(model)).__name__
         # A module that is made anew for each step, such as a loss, keeps one row.
-        root = next((r for r in self.found if r.label == kind and r.module() is None), None)
-        if root is None:
-            self.found.append(root := Node(kind, MODULE, None))
+        while self._vacated:
+            root = self._vacated.pop().root
+            self._vacant.setdefault(root.label, []).append(root)
+        root = self._vacant[kind].pop() if self._vacant.get(kind) else Node(kind, MODULE, None)
+        self.found[root] = None
         self._grow(root, model)
+        self._tenants[root] = tenant = _Tenant(root.module(), self._vacated.append)
+        tenant.root = root
         return root
 
-    def graft(self, parent: Module, label: str, module: Module | None) -> None:
+    def on_registered(self, parent: Module, label: str, module: Module | None) -> None:
         """Follow a module that is added to a tree, or that takes another's place in it."""
         node = self.find(parent)
         if node is None or module is None or node.module() is not parent:
@@ -173,16 +157,16 @@ class Forest:
         return root
 
     def _grow(self, top: Node, model: Module) -> None:
-        pending, is_found = [(top, model)], top.root() in self.found
+        pending, is_found = [(top, model)], top.root in self.found
         while pending:
             node, module = pending.pop()
             while (inner := _inside(module)) is not None:
-                self.wrappers[id(internals.identity(module))] = internals.identity(module), node
+                self.wrappers[id(compat.identity(module))] = compat.identity(module), node
                 module = inner
             if node.module() is not module:
                 self._bind(node, module)
             below = []
-            for label, child in internals.children(module).items():
+            for label, child in compat.children(module).items():
                 place = node.children.get((label, MODULE))
                 if child is None or (is_found and self._is_named(child)):
                     continue  # a named model keeps its own modules
@@ -197,25 +181,25 @@ class Forest:
             part = pending.pop()
             if part is None or id(part) in seen or self._is_named(part):
                 continue
-            if internals.parameters(part) or not internals.children(part):
+            if compat.parameters(part) or not compat.children(part):
                 return False
             seen.add(id(part))
-            pending += internals.children(part).values()
+            pending += compat.children(part).values()
         return True
 
     def _is_named(self, module: Module | None) -> bool:
         node = self.find(module)
-        return node is not None and node.root() in self.named
+        return node is not None and node.root in self.named
 
     def _is_above(self, module: Module, node: Node) -> bool:
         """A module may hold its own parent."""
-        known = id(internals.identity(module)) in self.index or type(module) in self.ignored
+        known = id(compat.identity(module)) in self.index or type(module) in self.ignored
         return known and any(above.module() is module for above in node.lineage())
 
     def _bind(self, node: Node, module: Module) -> None:
-        if self.index.get(id(node.identity)) is node and not node.places:
+        if self.index.get(id(node.identity)) is node and not node.twins:
             del self.index[id(node.identity)]
-        node.module, node.identity = weakref.ref(module), internals.identity(module)
+        node.module, node.identity = weakref.ref(module), compat.identity(module)
         node.type = type(module).__name__
         self.classes.add(type(module))
         if type(module) in self.ignored:
@@ -225,9 +209,9 @@ class Forest:
 
     @staticmethod
     def _share(first: Node, other: Node) -> None:
-        new = [other] if first.places else [first, other]
-        places = first.places = first.places or {}
-        for place in new:
-            for ancestor in place.lineage():
-                if ancestor not in places or place.depth < places[ancestor].depth:
-                    places[ancestor] = place
+        new = [other] if first.twins else [first, other]
+        twins = first.twins = first.twins or {}
+        for twin in new:
+            for ancestor in twin.lineage():
+                if ancestor not in twins or twin.depth < twins[ancestor].depth:
+                    twins[ancestor] = twin

@@ -1,62 +1,168 @@
-"""A module's parameters and buffers as plain records."""
+"""A module's parameters and buffers as plain records, however they are sharded or packed."""
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from typing import Any
 
+import torch
 from torch import Tensor
+from torch.nn import Module
 from torch.nn.parameter import is_lazy
 
+from .. import compat
 from ..results.records import BUFFER, FROZEN, TRAINABLE, Weight
-from . import internals
-from .logs import dtype_name
-from .memory import MemoryTracker, bytes_of
+from ..rules.tensors import tensors_in
+from .recording import Observer
+from .storages import bytes_of, parts_of
 from .tree import Node
 
 _EXPERT_GROUP = "ep_size_"  # how DeepSpeed names the parameter groups of experts
+_BITS = {"quint4x2": 4, "quint2x4": 2}
+FROZEN_SCRIPT = "frozen TorchScript keeps its weights in its code, so they are not counted"
 
 
-class WeightReader:
-    def __init__(self, memory: MemoryTracker | None) -> None:
-        self._memory = memory
-        self._next_key = itertools.count()
+class WeightReader(Observer):
+    """Reads a found model at once, since it may be gone by the time the profile is read."""
+
+    def __init__(self, observers: list[Observer]) -> None:
+        self._observers, self._next_key = observers, itertools.count()
+        self._unsized: list[Module] = []
+        self._notes: set[str] = set()
+
+    def model_found(self, root: Node) -> None:
+        if any(map(is_lazy, root.module().parameters())):
+            self._unsized.append(root.module())
+        self.read(root.descendants())
+
+    def notes(self) -> list[str]:
+        return list(self._notes)
 
     def read(self, nodes: Iterable[Node]) -> None:
         """Note the weights that each module holds itself. One that is gone keeps its last ones."""
         # Ties are found within one reading: even a weak reference stops torch swapping a tensor.
-        keys: defaultdict[int, int] = defaultdict(self._next_key.__next__)
+        keys: defaultdict[Any, int] = defaultdict(self._next_key.__next__)
+        sizes = _Sizes()
         for node in nodes:
-            if (module := node.module()) is not None:
-                held = (None, internals.parameters(module)), (BUFFER, internals.buffers(module))
-                found = [
-                    self._describe(name, tensor, keys[id(tensor)], role)
-                    for role, tensors in held
-                    for name, tensor in tensors.items()
-                    if tensor is not None and not is_lazy(tensor)
-                ]
-                node.weights = tuple(found)
+            if (module := node.module()) is None:
+                continue
+            held = (None, compat.parameters(module)), (BUFFER, compat.buffers(module))
+            found = [
+                self._describe(module, name, tensor, keys[id(tensor)], role, sizes)
+                for role, tensors in held
+                for name, tensor in tensors.items()
+                if tensor is not None and not is_lazy(tensor)
+            ]
+            found += (w._replace(key=keys[id(module), w.name]) for w in _packed_weights(module))
+            node.weights = tuple(found)
+            if compat.is_frozen_script(module):
+                self._notes.add(FROZEN_SCRIPT)
 
-    def _describe(self, name: str, tensor: Tensor, key: int, role: str | None) -> Weight:
-        shape, whole = tuple(tensor.shape), tensor.numel()
-        local, size, expert_ranks = whole, whole * tensor.element_size(), 0
-        if tensor.__dict__:  # a subclass's parts, or DeepSpeed's marks
+    def _describe(
+        self, module: Module, name: str, tensor: Tensor, key: int, role: str | None, sizes: "_Sizes"
+    ) -> Weight:
+        shape, whole, dtype = tuple(tensor.shape), tensor.numel(), _name(tensor.dtype)
+        local, expert_ranks = whole, 0
+        if tensor.__dict__:  # a subclass's parts, or another library's marks
+            shard, expert_ranks = compat.local_shard(tensor), _expert_ranks(tensor)
+            size = sum(map(bytes_of, (shard, *_scales(module, tensor))))
             shape = tuple(getattr(tensor, "ds_shape", shape))
-            whole, shard = getattr(tensor, "ds_numel", whole), internals.local_shard(tensor)
-            local, size, expert_ranks = shard.numel(), bytes_of(shard), _expert_ranks(tensor)
-        memory = self._memory
-        return Weight(
-            name,
-            key,
-            role or (TRAINABLE if tensor.requires_grad else FROZEN),
-            shape,
-            dtype_name(tensor),
-            whole,
-            local,
-            size,
-            expert_ranks,
-            memory.gradient_bytes(tensor) if memory else 0,
-            memory.state_bytes(tensor) if memory else 0,
-        )
+            whole, local = getattr(tensor, "ds_numel", whole), shard.numel()
+        else:
+            size = sizes.of(tensor)
+        if unpacked := _unpacked_shape(module, name, tensor, dtype):
+            shape, whole = tuple(unpacked), torch.Size(unpacked).numel()
+            local, role = whole, FROZEN
+        role = role or (TRAINABLE if tensor.requires_grad else FROZEN)
+        weight = Weight(name, key, role, shape, dtype, whole, local, size, expert_ranks)
+        for observer in self._observers:
+            weight = weight._replace(**observer.weight_fields(tensor))
+        return weight
+
+
+class _Sizes:
+    """Weights may be views of one storage. Bytes that an earlier one covers do not count again."""
+
+    def __init__(self) -> None:
+        self._by_tensor: dict[int, int] = {}
+        self._spans: dict[int, list[tuple[int, int]]] = {}
+
+    def of(self, tensor: Tensor) -> int:
+        if id(tensor) not in self._by_tensor:
+            self._by_tensor[id(tensor)] = self._uncovered(tensor)
+        return self._by_tensor[id(tensor)]
+
+    def _uncovered(self, tensor: Tensor) -> int:
+        if tensor.is_quantized:
+            return _quantized_bytes(tensor)
+        if tensor.layout is not torch.strided or tensor.is_nested:
+            return bytes_of(tensor)
+        start, size = tensor.storage_offset() * tensor.element_size(), tensor.nbytes
+        spans = self._spans.setdefault(compat.storage_key(tensor.untyped_storage()), [])
+        covered = max((min(end, start + size) - max(low, start) for low, end in spans), default=0)
+        if tensor.is_contiguous() or size == tensor.untyped_storage().nbytes():
+            spans.append((start, start + size))
+        return size - max(covered, 0)
+
+
+def tensors_of(module: Module) -> Iterator[Tensor]:
+    """All that holds the data of a module's own weights."""
+    for _, tensor in (*compat.parameters(module).items(), *compat.buffers(module).items()):
+        if tensor is not None and not is_lazy(tensor):
+            yield from (tensor, *parts_of(compat.local_shard(tensor)), *_scales(module, tensor))
+
+
+def _scales(module: Module, tensor: Tensor) -> list[Tensor]:
+    """bitsandbytes keeps them beside the weight, or for 8 bits on the module once it has run."""
+    found, state = [], getattr(tensor, "quant_state", None)
+    while state is not None:
+        found += [state.absmax, state.code, state.offset]
+        state = state.state2
+    if hasattr(tensor, "SCB"):
+        in_state = getattr(getattr(module, "state", None), "SCB", None)
+        found.append(in_state if tensor.SCB is None else tensor.SCB)
+    return list(tensors_in(found))
+
+
+def _unpacked_shape(module: Module, name: str, tensor: Tensor, dtype: str) -> Any:
+    """The logical shape of a weight that has several values to an element, or else None."""
+    if state := tensor.__dict__.get("quant_state"):  # bitsandbytes
+        return state.shape
+    if dtype == "float4_e2m1fn_x2":
+        return (*tensor.shape[:-1], 2 * tensor.shape[-1])
+    if name == "qweight" and hasattr(module, "in_features") and hasattr(module, "out_features"):
+        return module.out_features, module.in_features  # GPTQ and AWQ
+    return None
+
+
+def _packed_weights(module: Module) -> Iterator[Weight]:
+    """``torch.ao`` hides a layer's weight and bias in an object of its kernel's."""
+    if not type(module).__module__.startswith("torch.ao."):
+        return
+    unpacked = tensors_in([compat.unpacked(value) for value in vars(module).values()])
+    is_half = getattr(module, "dtype", None) is torch.float16  # which is unpacked as float32
+    for number, tensor in enumerate(t for t in unpacked if t.is_quantized or t.is_floating_point()):
+        name = "weight" if tensor.dim() > 1 else "bias"
+        dtype = torch.float16 if is_half and name == "weight" else tensor.dtype
+        size = _quantized_bytes(tensor) if tensor.is_quantized else tensor.numel() * dtype.itemsize
+        name, count = f"{name}_{number}" if number > 1 else name, tensor.numel()
+        yield Weight(name, 0, FROZEN, tuple(tensor.shape), _name(dtype), count, count, size)
+
+
+def packed_bytes(module: Module) -> int:
+    return sum(weight.bytes for weight in _packed_weights(module))
+
+
+def _quantized_bytes(tensor: Tensor) -> int:
+    """With a 4-byte scale and a 4-byte zero point, for the tensor or for each channel."""
+    is_whole = tensor.qscheme() in (torch.per_tensor_affine, torch.per_tensor_symmetric)
+    groups = 1 if is_whole else tensor.q_per_channel_scales().numel()
+    bits = _BITS.get(_name(tensor.dtype), 8 * tensor.element_size())
+    return tensor.numel() * bits // 8 + 8 * groups
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def _expert_ranks(parameter: Tensor) -> int:

@@ -14,8 +14,8 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from ..capture import internals
-from ..capture.swap import Site, Swap
+from .. import compat
+from ..capture import Site, Swap
 
 
 class StepWatcher:
@@ -80,8 +80,7 @@ class StepWatcher:
         if is_dynamo_compiling():
             return False
         return (
-            threading.current_thread() is threading.main_thread()
-            and internals.running_node() is None
+            threading.current_thread() is threading.main_thread() and compat.running_node() is None
         )
 
     def _before_call(self, module: Module, args: Any) -> None:
@@ -108,7 +107,7 @@ class StepWatcher:
 
     def _after_update(self, optimizer: Optimizer, *_: Any) -> None:
         if not is_dynamo_compiling() and optimizer is self._updating:
-            self._updating, graph_size = None, internals.next_sequence_number()
+            self._updating, graph_size = None, compat.next_sequence_number()
             if graph_size == self._graph_size and id(optimizer) != self._leader:
                 return  # a second optimizer, with no forward pass of its own
             self._graph_size, self._leader = graph_size, id(optimizer)

@@ -40,6 +40,7 @@ class Work(NamedTuple):
     fvcore_flops: int = 0  # fvcore's terms for norms, pooling and resizing
     activations: int = 0  # the elements that its products put out
     seconds: float | None = None  # known only to a benchmark
+    peak_bytes: int = 0  # the most alive on the main device after any of them, if that was tracked
 
 
 WORK_COUNTS = (

@@ -76,7 +76,7 @@ def kind_of(work: Work) -> tuple[object, ...]:
 def combined(work: Work, more: Work) -> Work:
     """The sum of two records of one kind. It has no time, since theirs may overlap."""
     sums: dict[str, Any] = {name: getattr(work, name) + getattr(more, name) for name in WORK_COUNTS}
-    return work._replace(**sums, seconds=None)
+    return work._replace(**sums, seconds=None, peak_bytes=max(work.peak_bytes, more.peak_bytes))
 
 
 def parents_of(rows: Sequence[Row]) -> list[int]:

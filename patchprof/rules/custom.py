@@ -30,16 +30,23 @@ class Method(NamedTuple):
 
 
 Target = str | Method
+TRITON = "triton::"
+_CLASSES_WITH_RULES = (torch.nn.Module, torch.autograd.Function, torch.optim.Optimizer)
 _for_the_process: dict[Target, Rule] = {}
 
 
 def rule(target: Any) -> Callable[[_F], _F]:
     """Price `target` with the decorated function, in every profile that starts afterwards.
 
-    `target` is an operator (``"mylib::fused_mlp"``, ``torch.ops.aten.mm``), a class of module or
-    of ``autograd.Function`` (its ``forward``), or a pair such as ``(MyFunction, "backward")``.
-    The function gets the call's result, then as many of its arguments as it names, and returns a
-    `Cost` or a number of FLOPs. A later rule for the same target replaces an earlier one.
+    `target` is an operator (``"mylib::fused_mlp"``, ``torch.ops.aten.mm``), a Triton kernel, a
+    class of module or of ``autograd.Function`` (its ``forward``), a class of optimizer (its
+    ``step``), or a pair such as ``(MyFunction, "backward")``. The function gets the call's result,
+    or a kernel's grid, and then as many of the arguments as it names. It returns a `Cost` or a
+    number of FLOPs. A later rule for the same target replaces an earlier one. For example::
+
+        @patchprof.rule("mylib::fused_mlp")
+        def price(result, x):
+            return patchprof.Cost(macs=result.numel() * x.shape[-1])
     """
     resolved = _resolve(target)
 
@@ -58,24 +65,41 @@ def custom_rules(formulas: Mapping[Any, Callable[..., Any]] | None) -> dict[Targ
     return _for_the_process | {target: _from_formula(target, f) for target, f in own.items()}
 
 
+def advice_for(target: str) -> str:
+    """A rule for the user to paste and complete. `target` is spelled as in code."""
+    result = "grid" if TRITON in target else "result"
+    return f"patchprof.rule({target})(lambda {result}, *args: patchprof.Cost(macs=...))"
+
+
+def kernel_name(kernel: Any) -> str:
+    """One name for a Triton kernel, and for the autotuner or heuristics around it."""
+    while hasattr(kernel, "fn"):
+        kernel = kernel.fn
+    module = "" if kernel.__module__ == "__main__" else f"{kernel.__module__}."
+    return f"{TRITON}{module}{kernel.__name__}"
+
+
 def _resolve(target: Any) -> Target:
     if isinstance(target, type):
-        target = (target, "forward")
+        target = (target, "step" if issubclass(target, torch.optim.Optimizer) else "forward")
+    if type(target).__module__.startswith("triton."):
+        return kernel_name(target)
     match target:
         case (type() as owner, str() as attribute):
-            if not issubclass(owner, torch.nn.Module | torch.autograd.Function):
-                raise TypeError(f"{owner.__name__} is neither a Module nor an autograd.Function")
+            if not issubclass(owner, _CLASSES_WITH_RULES):
+                kinds = "a Module, an autograd.Function nor an Optimizer"
+                raise TypeError(f"{owner.__name__} is neither {kinds}")
             names.check("method", attribute, dir(owner))
             return Method(owner, attribute, f"{owner.__name__}.{attribute}")
         case str():
-            return _known_operator(target)
+            return target if target.startswith(TRITON) else _known_operator(target)
     if str(type(target).__module__).startswith("torch.") and hasattr(target, "__name__"):
         namespace, _, name = str(target).partition(".")
         if name:
             return _known_operator(f"{namespace}::{name}")
     raise TypeError(
         "a rule is for an operator's name such as 'mylib::fused_mlp', an operator of torch.ops,"
-        f" or a class of Module or autograd.Function; got {target!r}"
+        f" a Triton kernel, or a class of Module, autograd.Function or Optimizer; got {target!r}"
     )
 
 

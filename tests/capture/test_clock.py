@@ -1,5 +1,5 @@
-import itertools
 import threading
+from time import sleep
 
 import pytest
 import torch
@@ -7,7 +7,7 @@ from helpers import SQUARE, Custom, batch, run, square
 from torch import nn
 
 import patchprof
-from patchprof.capture import clock, recorder
+from patchprof.capture import clocks, overhead, recorder, threads
 
 
 class FakeTime:
@@ -27,30 +27,40 @@ class FakeTime:
 
 
 class FakeEvent:
+    """As torch documents them: a time can be read only between two that are complete."""
+
     def __init__(self, time):
-        self.time, self.at = time, time.now
+        self.time, self.at, self.is_complete = time, time.now, False
 
     def query(self):
         return True
 
     def synchronize(self):
         self.time.waits += 1
+        self.is_complete = True
 
     def elapsed_time(self, end):
+        assert self.is_complete and end.is_complete
         return 1000 * (end.at - self.at)
+
+
+def on_a_device(monkeypatch, fake, host):
+    """The model seems to be on a device whose events read `fake`, while the host reads `host`."""
+    monkeypatch.setattr(overhead.Costs, "each", [])
+    monkeypatch.setattr(clocks, "perf_counter", host)
+    monkeypatch.setattr(clocks, "record_event", lambda device: FakeEvent(fake))
+    monkeypatch.setattr(recorder, "_is_on_cpu", lambda recording: False)
+    monkeypatch.setattr(recorder.compat, "accelerators_in_use", lambda: [torch.device("cuda:0")])
 
 
 @pytest.fixture(params=["host", "device"])
 def time(request, monkeypatch):
     fake = FakeTime()
-    if request.param == "host":
-        monkeypatch.setattr(clock, "perf_counter", lambda: fake.now)
-        monkeypatch.setattr(clock, "overhead", clock.Overhead())
-        clock.overhead.unit = clock.overhead.scale = 0  # so that nothing is charged
-    else:
-        monkeypatch.setattr(
-            recorder, "clock_for", lambda _: clock.DeviceClock(lambda: FakeEvent(fake))
-        )
+    monkeypatch.setattr(overhead.Costs, "each", [])  # so that nothing is charged
+    monkeypatch.setattr(threads, "perf_counter", lambda: fake.now)
+    monkeypatch.setattr(clocks, "perf_counter", lambda: fake.now)
+    if request.param == "device":
+        on_a_device(monkeypatch, fake, lambda: fake.now)
     return fake
 
 
@@ -109,26 +119,55 @@ def test_backward_time_goes_to_the_module_whose_kernel_ran(time):
     assert [p.seconds(name, phase="backward") for name in "012"] == [0, 7, 0]
 
 
-def test_overhead_is_taken_out_and_time_never_runs_backwards(monkeypatch):
-    monkeypatch.setattr(clock, "perf_counter", itertools.count(0, 10).__next__)
-    monkeypatch.setattr(clock, "overhead", clock.Overhead())
-    host, readings = clock.HostClock(), []
-    for charge in (4, 25, 0, 0):
-        clock.overhead.seconds += charge
-        readings.append(host.now())
-    assert readings == [6, 6, 6, 11]
+@pytest.mark.parametrize(("cost", "seconds"), [(1, [16 - 5, 10 - 1, 6 - 1]), (8, [2, 2, 0])])
+def test_overhead_is_taken_out_and_time_never_runs_backwards(monkeypatch, cost, seconds):
+    time = FakeTime()
+    monkeypatch.setattr(clocks, "perf_counter", lambda: time.now)
+    monkeypatch.setattr(overhead, "pace", lambda: 1.0)
+    monkeypatch.setattr(overhead.Costs, "each", [float(cost)])  # an interval; operators are free
+    model = nn.Sequential(time.spending(10), time.spending(6))  # its own time has three intervals
+    p = run(model, batch())
+    assert [p.seconds(name) for name in ("", "0", "1")] == seconds
 
 
-def test_events_that_the_device_has_passed_are_not_kept():
-    time, slot = FakeTime(), type("Slot", (), {"seconds": 0.0})()
-    device = clock.DeviceClock(lambda: FakeEvent(time))
-    for _ in range(3 * device.MOST_PENDING):
-        start = device.now()
-        time.now += 1
-        device.add(slot, start, device.now())
-    assert len(device.pending) == device.MOST_PENDING
-    device.settle()
-    assert slot.seconds == 3 * device.MOST_PENDING
+def test_one_threads_overhead_is_not_taken_from_anothers_time():
+    model = nn.Sequential(
+        Custom(lambda m: sleep(0.2)), nn.Sequential(*(nn.ReLU() for _ in range(99)))
+    )
+    done = threading.Event()
+
+    def serve():
+        while not done.is_set():
+            model[1](batch())
+
+    with patchprof.profile(model) as p:
+        (server := threading.Thread(target=serve)).start()
+        model[0]()
+        done.set()
+        server.join()
+    assert p.seconds("0") > 0.19
+
+
+def test_time_is_the_devices_where_it_runs_behind_the_host(monkeypatch):
+    device = FakeTime()
+    on_a_device(monkeypatch, device, host=lambda: 0.0)  # which only launches, and takes no time
+    model = nn.Sequential(device.spending(2), device.spending(4))
+    with patchprof.profile(model) as p:
+        model(batch())
+        assert device.waits == 0
+    assert [p.seconds(name) for name in ("", "0", "1")] == [6, 2, 4]
+
+
+def test_events_that_the_device_has_passed_are_not_kept(monkeypatch):
+    device = FakeTime()
+    on_a_device(monkeypatch, device, host=lambda: 0.0)
+    monkeypatch.setattr(clocks, "MOST_PENDING", 50)
+    model = device.spending(1)
+    with patchprof.profile(model) as p:
+        for _ in range(3 * 50):
+            model(None)
+        assert len(threads.local.state.stacks[0].timeline._marks) == 50
+    assert p.seconds("") == 3 * 50
 
 
 @pytest.mark.cuda
@@ -145,10 +184,10 @@ def test_on_a_gpu_the_time_is_the_devices_and_nothing_waits():
 
 
 def test_calibration_waits_until_nobody_could_notice_it(monkeypatch):
-    monkeypatch.setattr(clock.overhead, "is_calibrated", False)
+    monkeypatch.setattr(overhead.Costs, "each", None)
     seen, state = [], torch.get_rng_state()
     with nn.modules.module.register_module_forward_pre_hook(lambda m, args: seen.append(m)):
         run(lambda: None)
-    assert not (seen or clock.overhead.is_calibrated)
+    assert not (seen or overhead.Costs.each)
     assert len(run(lambda: None).modules) == 1
-    assert clock.overhead.is_calibrated and torch.equal(state, torch.get_rng_state())
+    assert overhead.Costs.each and torch.equal(state, torch.get_rng_state())

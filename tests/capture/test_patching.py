@@ -12,7 +12,7 @@ from helpers import NAMESPACES, SQUARE, Custom, batch, leftovers, run, square
 from torch.overrides import TorchFunctionMode
 
 import patchprof
-from patchprof import compat as internals
+from patchprof import compat
 
 
 def members():
@@ -143,8 +143,10 @@ def test_errors_and_warnings_are_torchs_own():
 
 
 def test_a_missing_private_name_is_reported_with_the_torch_release():
-    with pytest.raises(ImportError, match=r"_C\._gone, which torch 2\..* supports torch 2\.13"):
-        internals.require("torch:_C._gone")
+    with pytest.raises(
+        ImportError, match=r"torch 2\..* lacks torch\._C\._gone.* supports torch 2\.6"
+    ):
+        compat.require("torch:_C._gone")
 
 
 def test_a_builtin_that_was_fetched_earlier_can_be_pickled():

@@ -1,6 +1,5 @@
 """torchao, and the kernels of MSLK (formerly FBGEMM's) that it calls. Most paths end in ATen."""
 
-
 from torch import Tensor
 
 from .. import attention, elementwise, free, grouped, quantized  # noqa: F401

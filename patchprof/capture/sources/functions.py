@@ -10,14 +10,16 @@ from typing import Any
 
 import torch
 
-from ..rules.lookup import operator_name
-from ..rules.registry import RULES
-from . import internals
-from .swap import Shared, Site, Swap
+from ... import compat
+from ...compat import Site
+from ...rules.lookup import operator_name
+from ...rules.registry import RULES
+from ..recording import Recording
+from ..swap import Shared, Swap
 from .wrappers import wrap
 
 _LEFT_ALONE = (
-    *("prod", "cumprod"),  # a wrapper would take them past their kernels in `sensitive`
+    *("prod", "cumprod"),  # a wrapper would take them past their kernels in `workarounds`
     "gelu",  # the transformer's fast path depends on its identity
 )
 
@@ -25,6 +27,7 @@ _LEFT_ALONE = (
 def _is_worth_patching(name: str) -> bool:
     """The rest are rare, or make tensors from nothing, and the fallback prices them as well."""
     is_common = name in RULES and RULES[name].kind not in ("creation", "bookkeeping")
+    is_common |= name == "item"  # optimizers read each weight's step with it
     return is_common and name[0] != "_" and name not in _LEFT_ALONE
 
 
@@ -39,15 +42,15 @@ def _sites(owner: Any, members: dict[str, Any], wanted: Callable[[str], bool]) -
 
 
 def function_sites(wanted: Callable[[str], bool] = _is_worth_patching) -> list[Site]:
-    spaces = (torch, torch.nn.functional, internals.NN_FUNCTIONS, torch.linalg, torch.special)
+    spaces = (torch, torch.nn.functional, compat.NN_FUNCTIONS, torch.linalg, torch.special)
     sites = [site for space in spaces for site in _sites(space, vars(space), wanted)]
     # Python functions of the same name, such as torch.einsum, reach their builtins through here.
-    hidden = {n: getattr(internals.TORCH_FUNCTIONS, n) for n in dir(internals.TORCH_FUNCTIONS)}
-    return sites + _sites(internals.TORCH_FUNCTIONS_ALIAS, hidden, wanted)
+    hidden = {n: getattr(compat.TORCH_FUNCTIONS, n) for n in dir(compat.TORCH_FUNCTIONS)}
+    return sites + _sites(compat.TORCH_FUNCTIONS_ALIAS, hidden, wanted)
 
 
 def method_sites(wanted: Callable[[str], bool] = _is_worth_patching) -> list[Site]:
-    return _sites(torch.Tensor, {**vars(internals.TENSOR_BASE), **vars(torch.Tensor)}, wanted)
+    return _sites(torch.Tensor, {**vars(compat.TENSOR_BASE), **vars(torch.Tensor)}, wanted)
 
 
 @functools.cache
@@ -60,7 +63,7 @@ def swap_for(name: str) -> Swap:
 
 def _reduce(builtin: Any) -> Any:
     """pickle would look for a builtin in its home, and refuse the wrapper that it finds there."""
-    if builtin.__self__ is internals.NN_FUNCTIONS:
+    if builtin.__self__ is compat.NN_FUNCTIONS:
         return pkgutil.resolve_name, (f"{builtin.__module__}:{builtin.__name__}",)
     return builtin.__reduce__()
 
@@ -70,9 +73,15 @@ def _keep_builtins_picklable(undo: ExitStack) -> None:
         undo.callback(copyreg.dispatch_table.pop, BuiltinFunctionType, None)
 
 
-PICKLING = Shared(_keep_builtins_picklable)
+_PICKLING = Shared(_keep_builtins_picklable)
 FUNCTIONS = Swap(functools.cache(function_sites))
 METHODS = Swap(functools.cache(method_sites))
+
+
+def install(recording: Recording, undo: ExitStack) -> None:
+    repriced = [swap_for(target) for target in recording.targets if isinstance(target, str)]
+    for change in (FUNCTIONS, METHODS, _PICKLING, *repriced):
+        change.install(undo)
 
 
 def enable_functional_hooks() -> None:

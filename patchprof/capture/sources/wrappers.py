@@ -10,11 +10,8 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import Parameter
 from torch.overrides import handle_torch_function, has_torch_function
 
-from ..rules.lookup import builtin_rule
-from . import internals
-from .clock import ELABORATE_UNITS, FREE_UNITS, PRICED_UNITS, overhead
-from .fallback import Fallback, install
-from .internals import (
+from ... import compat
+from ...compat import (
     DUAL_LEVEL,
     forward_ad,
     function_mode_is_on,
@@ -25,11 +22,16 @@ from .internals import (
     push_mode,
     transforms_are_on,
 )
-from .threads import Process, local
+from ...rules.lookup import builtin_rule
+from .. import threads
+from ..scopes import has_finished
+from ..threads import Live, ThreadState, install_fallback
+from .dispatch import Fallback
 
 _SCALARS = frozenset(
     {int, float, bool, str, type(None), torch.dtype, torch.device, torch.memory_format, torch.Size}
 )
+_all_scalars = _SCALARS.issuperset
 
 
 class Wrapper(functools.partial):
@@ -66,54 +68,68 @@ def wrap(original: Any, name: str) -> Any:
     def call(*args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():  # a module that was built during a profile may hold a wrapper
             return original(*args, **kwargs)
-        if (
-            mode_count() != 1
-            or function_mode_is_on()
-            or transforms_are_on()
-            or jit_is_tracing()
-            or forward_ad[DUAL_LEVEL] >= 0
-        ):
+        if mode_count() != 1 or has_torch_function(args):
             return _call_with_care(wrapper, name, args, kwargs)
         read = 0
-        try:
-            for arg in args:
-                kind = type(arg)
-                if kind is Tensor or kind is Parameter:
-                    read += arg.nbytes
-                elif kind not in _SCALARS:
-                    read += _plain_size(arg)
-            if kwargs:
-                if not all_scalars(map(type, kwargs.values())):
-                    read += _plain_size(list(kwargs.values()))
-                if len(args) < len(rule.required) and not rule.accepts(args, kwargs):
-                    raise _NotPlain
-        except RuntimeError:  # a sparse tensor has no size in bytes either
-            read = -1
+        if not is_free:  # what a view is made of, and under which transform, changes no count
+            if transforms_are_on() or jit_is_tracing() or forward_ad[DUAL_LEVEL] >= 0:
+                return _call_with_care(wrapper, name, args, kwargs)
+            try:
+                for arg in args:
+                    kind = type(arg)
+                    if kind is Tensor or kind is Parameter:
+                        read += arg.nbytes
+                    elif kind not in _SCALARS:
+                        read += _plain_size(arg)
+                if kwargs:
+                    if not _all_scalars(map(type, kwargs.values())):
+                        read += _plain_size(list(kwargs.values()))
+                    if len(args) < len(rule.required) and not rule.accepts(args, kwargs):
+                        raise _NotPlain
+            except RuntimeError:  # a sparse tensor has no size in bytes either
+                return _call_with_care(wrapper, name, args, kwargs)
         try:
             mode = pop_mode(None)
         except BaseException:  # Ctrl-C came between the pop and the assignment
-            install()
+            install_fallback()
             raise
         try:
-            if read >= 0 and type(mode) is Fallback and (stacks := mode.owner.direct):
+            thread = mode.thread if type(mode) is Fallback else _UNWATCHED
+            if thread.skips_fallback and not thread.inside_kernel:
                 result = original(*args, **kwargs) if kwargs else original(*args)
+                # What follows is `threads.report`, for the one case that is worth writing out.
+                stack = thread.only_stack
+                totals = stack and stack.top.owns_all_work and stack.top.operators.get(name)
+                if totals and not (stack.muted or has_finished(stack.frame)):
+                    if totals.rule.traffic is None and result is not NotImplemented:
+                        totals.calls += 1
+                        return result
+                    if (
+                        type(result) is Tensor
+                        and result.dtype is totals.dtype
+                        and result.get_device() == totals.device_index
+                        and not stack.recording.unwritten
+                    ):
+                        totals.add(result, args, kwargs, read)
+                        return result
                 if result is not NotImplemented:
-                    for stack in stacks:
-                        stack.record(name, args, kwargs, result, read)
-                overhead.seconds += units * overhead.unit
+                    threads.report(thread, thread.stacks, (name, args, kwargs, result, None))
                 return result
         finally:
             push_mode(mode)
         return _call_with_care(wrapper, name, args, kwargs)
 
-    rule, all_scalars = builtin_rule(name), _SCALARS.issuperset
-    units = FREE_UNITS if not rule.price else ELABORATE_UNITS if rule.arity > 2 else PRICED_UNITS
+    rule = builtin_rule(name)
+    is_free = rule.kind == "view"
     wrapper = functools.update_wrapper(Wrapper(call), original)
     if not hasattr(original, "__objclass__"):
-        internals.make_scriptable(wrapper, original)
+        compat.make_scriptable(wrapper, original)
         return wrapper
     wrapper.__objclass__ = original.__objclass__  # type: ignore[attr-defined]
-    return internals.as_method(wrapper)
+    return compat.as_method(wrapper)
+
+
+_UNWATCHED: Any = ThreadState()
 
 
 class _NotPlain(RuntimeError):
@@ -137,17 +153,17 @@ def _plain_size(value: Any) -> int:
 
 
 def _intercepts(value: Any) -> bool:
-    return type(value) is not Tensor and internals.intercepts_calls(type(value))
+    return type(value) is not Tensor and compat.intercepts_calls(type(value))
 
 
 def _call_with_care(wrapper: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Every call but the plain one. Most are left to the fallback, which sees what really runs."""
-    original, thread = wrapper.__wrapped__, local.state
+    original, thread = wrapper.__wrapped__, threads.current()
     if thread.may_lose_fallback:
-        install()
+        install_fallback()
     modes = mode_count()
     # On a watched thread, the fallback is off the stack only while an operator runs.
-    if thread.busy or not Process.recorders or (thread.stacks and not modes):
+    if thread.inside_kernel or not Live.recordings or (thread.stacks and not modes):
         return original(*args, **kwargs)
     values = (*args, *kwargs.values())
     flat = [x for value in values for x in (value if isinstance(value, tuple | list) else (value,))]
@@ -156,41 +172,34 @@ def _call_with_care(wrapper: Any, name: str, args: tuple[Any, ...], kwargs: dict
         return _offer_to_overriders(wrapper, intercepting, args, kwargs)
     if transforms_are_on() or jit_is_tracing() or forward_ad[DUAL_LEVEL] >= 0:
         return original(*args, **kwargs)
-    is_alone = all(isinstance(mode_at(n), internals.OwnMode) for n in range(modes))
+    is_alone = all(isinstance(mode_at(n), compat.OwnMode) for n in range(modes))
     if modes and not (is_alone and builtin_rule(name).accepts(args, kwargs)):
         return original(*args, **kwargs)
-    stacks = thread.stacks or [r.stack() for r in Process.recorders if r.methods.find()]
+    stacks = thread.stacks or [threads.guest_stack(r) for r in Live.recordings if r.methods.find()]
     if not stacks:
         return original(*args, **kwargs)
-    return _run_and_record(original, name, stacks, args, kwargs)
+    return _run_holding_kernels(thread, stacks, original, name, args, kwargs)
 
 
-def _run_and_record(
-    original: Any, name: str, stacks: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+def _run_holding_kernels(
+    thread: ThreadState, stacks: Any, original: Any, name: str, args: Any, kwargs: Any
 ) -> Any:
-    """Run with the fallback on, but holding back the kernels that it sees.
+    """Run with the fallback on, and report the call as a whole in place of its kernels.
 
     Memory tracking needs those kernels. And checkpointing cuts its recomputation short by raising,
     in which case they are the work that was done.
     """
-    thread = local.state
-    work: Any = deque(maxlen=0 if internals.running_node() is None else None)
+    work: Any = deque(maxlen=0 if compat.running_node() is None else None)
     outer = thread.held
     try:
-        thread.held, thread.busy = work, not mode_count()
+        thread.held, thread.inside_kernel = work, not mode_count()
         result = original(*args, **kwargs)
-        work = [] if result is NotImplemented else [(name, args, kwargs, result)]
+        work = [] if result is NotImplemented else [(name, args, kwargs, result, None)]
         return result
     finally:
-        thread.held, thread.busy = outer, False
-        overhead.measure(thread.unobserved, _record_all, work, stacks)
-        overhead.seconds += 3 * PRICED_UNITS * overhead.unit
-
-
-def _record_all(calls: Any, stacks: Any) -> None:
-    for call in calls:
-        for stack in stacks:
-            stack.record(*call)
+        thread.held, thread.inside_kernel = outer, False
+        for call in list(work):
+            threads.unobserved(threads.report, thread, stacks, call)
 
 
 def _offer_to_overriders(
@@ -206,8 +215,8 @@ def _offer_to_overriders(
     if is_traced and not hasattr(original, "__objclass__"):  # a graph keeps the function it gets
         return handle_torch_function(original, overriders, *args, **kwargs)
     if (
-        getattr(internals.TORCH_FUNCTIONS, original.__name__, None) is not original
-        or internals.skips_torch_function()
+        getattr(compat.TORCH_FUNCTIONS, original.__name__, None) is not original
+        or compat.skips_torch_function()
         or not (function_mode_is_on() or has_torch_function(overriders))
     ):
         return original(*args, **kwargs)

@@ -1,0 +1,112 @@
+"""Which module's forward made each node of the autograd graph.
+
+Autograd numbers its nodes as it makes them, so it is enough to note the number whenever a thread
+passes from one module to another. Each thread numbers its own, so only the first thread's notes can
+be trusted later. The other threads write their owners into the graph.
+"""
+
+from array import array
+from bisect import bisect_right
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from torch import Tensor
+
+from .. import compat
+from ..compat import sequence_number
+from ..rules.tensors import tensors_in
+from .tree import Node
+
+MOST_NOTES = 2**18  # some ninety forward passes of a 70B model can wait for their backward pass
+_OLDER = "patchprof: older nodes"
+
+
+class Ledger:
+    """One thread's notes: ``owners[i]`` made the nodes from ``ends[i - 1]`` up to ``ends[i]``."""
+
+    def __init__(self) -> None:
+        self.number = compat.next_sequence_number()  # all below it are accounted for
+        self._first = self._start = self.number
+        self._ends, self._owners = array("Q"), list[Node]()
+
+    def __bool__(self) -> bool:
+        return bool(self._owners)
+
+    def note(self, owner: Node, number: int) -> None:
+        """`owner` made the nodes since the last note, up to `number`."""
+        self.number, owners = number, self._owners
+        if owners and owners[-1] is owner:
+            self._ends[-1] = number
+            return
+        if len(owners) >= MOST_NOTES:
+            half = MOST_NOTES // 2
+            self._start = self._ends[half - 1]
+            del self._ends[:half], owners[:half]
+        owners += (owner,)  # not a call, so Ctrl-C cannot come between the two
+        self._ends.append(number)
+
+    def owner(self, number: int) -> Node | None:
+        position = bisect_right(self._ends, number)
+        return (
+            self._owners[position] if self._start <= number and position < len(self._ends) else None
+        )
+
+    def has_forgotten(self, number: int) -> bool:
+        return self._first <= number < self._start
+
+
+def label(result: Any, ledgers: list[Ledger], key: object, older: Iterable[Any] = ()) -> None:
+    """Write under `key` the owners of the nodes behind `result`, as far as the `older` ones."""
+    known = set(older)
+
+    def is_labelled_now(graph_node: Any) -> bool:
+        if graph_node in known or key in graph_node.metadata:
+            return False
+        owners = (ledger.owner(sequence_number(graph_node)) for ledger in ledgers)
+        if owner := next(filter(None, owners), None):
+            graph_node.metadata[key] = owner
+        return owner is not None
+
+    walk(result, is_labelled_now)
+
+
+def graph_nodes(value: Any) -> list[Any]:
+    """The graph nodes that made the tensors in a value."""
+    with compat.without_torch_function():
+        return [node for tensor in tensors_in(value) if (node := _maker(tensor)) is not None]
+
+
+def _maker(tensor: Tensor) -> Any:
+    try:
+        return tensor.grad_fn
+    except RuntimeError:  # a view that was changed in a way that autograd cannot follow
+        return None
+
+
+def walk(value: Any, admit: Callable[[Any], Any] = bool) -> list[Any]:
+    """The graph behind a value's tensors, as far as `admit` allows."""
+    pending, seen, admitted = graph_nodes(value), set(), []
+    while pending:
+        if (graph_node := pending.pop()) not in seen:
+            seen.add(graph_node)
+            if admit(graph_node):
+                admitted.append(graph_node)
+                inputs = [above for above, _ in graph_node.next_functions if above is not None]
+                graph_node.metadata.setdefault(_OLDER, inputs)  # as `free_in_order` explains
+                pending += inputs
+    return admitted
+
+
+def is_leaf(graph_node: Any) -> bool:
+    """Whether it accumulates the gradient of its ``variable``."""
+    return type(graph_node).__name__ == "AccumulateGrad"
+
+
+def free_in_order(newer: Any, older: Any) -> None:
+    """torch frees a node that Python has touched by recursion, which overflows on a deep graph.
+
+    Python frees nested containers without it, so each node is held in its successor's dictionary.
+    Holding only lower numbers makes no cycle.
+    """
+    if sequence_number(older) < sequence_number(newer):
+        newer.metadata.setdefault(_OLDER, older)

@@ -1,1 +1,0 @@
-from ..compat import *  # noqa: F403

@@ -1,0 +1,1 @@
+"""The options of a profile, each of which owns its state."""

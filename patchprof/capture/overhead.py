@@ -1,0 +1,138 @@
+"""Taking the profiler's own cost out of its times, when a snapshot is made.
+
+Each node already counts its intervals and its operators' calls. What one of each costs is measured
+once in a process, on a few small models. A node pays only for its own events, so one thread's cost
+never comes out of another's time.
+"""
+
+import operator
+from collections.abc import Callable
+from contextlib import suppress
+from statistics import median
+from time import perf_counter
+from typing import Any
+
+import numpy
+import torch
+from torch import Tensor
+from torch.nn import Module, Sequential
+
+from .. import compat
+from ..results.records import BACKWARD
+from .sources.modules import has_others_global_hooks
+from .threads import Live
+from .totals import PhaseTotals
+
+_LAYERS, _ROUNDS = 40, 5
+
+
+class Costs:
+    each: list[float] | None = None  # for each of `_events`, as a multiple of `pace`
+
+
+def _events(place: PhaseTotals) -> tuple[int, ...]:
+    """Intervals, operators opened, free and priced calls, and slow calls by direction."""
+    free = priced = slow = 0
+    for totals in (operators := place.every_operator()):
+        free += 0 if totals.rule.traffic else totals.calls
+        priced += totals.calls if totals.rule.traffic else 0
+        slow += totals.slow_calls - 1  # the first is the one that opened it
+    by_direction = (0, slow + len(operators)) if place.phase == BACKWARD else (slow, 0)
+    return place.intervals, len(operators), free, priced, *by_direction
+
+
+def corrector(paces: list[float]) -> Callable[[PhaseTotals], float]:
+    """Gives a node's own seconds. They can be below zero, so that errors cancel in its parent."""
+    costs = [cost * median(paces) for cost in Costs.each or ()]
+    return lambda place: place.seconds - sum(map(operator.mul, costs, _events(place)))
+
+
+def pace() -> float:
+    """The seconds that a fixed piece of Python takes. A shared machine's speed keeps changing."""
+
+    def run() -> float:
+        started = perf_counter()
+        for number in range(100):
+            isinstance(max(number, 1), float)
+        return perf_counter() - started
+
+    return min(run(), run(), run())
+
+
+class _Layer(Module):
+    def __init__(self, body: Callable[[Any, Tensor], Tensor]) -> None:
+        super().__init__()
+        self.body, self.weight = body, torch.zeros(8, 8, device="cpu", requires_grad=True)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.body(self, x)
+
+
+def _priced(layer: Any, x: Tensor) -> Tensor:
+    return torch.relu(compat.NN_FUNCTIONS.linear(x, layer.weight)) * x
+
+
+_TRIALS = (  # a layer's body, and whether backward runs
+    (lambda layer, x: x, False),
+    (lambda layer, x: x.view(8, 1).t().reshape(1, 8), False),
+    (lambda layer, x: x[:, :8][:1], False),
+    (_priced, False),
+    (_priced, True),
+)
+
+
+def calibrate(recorder_for: Callable[[dict[str, Module]], Any]) -> None:
+    """Where anyone could notice the small models run, this waits for a later profile."""
+    if Costs.each is not None or not _is_unobserved():
+        return
+    Costs.each = []
+    with suppress(Exception), torch.inference_mode(False):  # times are then left as they were read
+        trials = [_trial(recorder_for, *trial) for trial in _TRIALS]
+        rounds = [[row for trial in trials for row in trial()] for _ in range(_ROUNDS)]
+        *events, added = numpy.median(rounds, axis=0).T
+        costs = numpy.linalg.lstsq(numpy.transpose(events), added, rcond=None)[0]
+        Costs.each = numpy.maximum(costs, 0).tolist()
+
+
+def _trial(recorder_for: Callable[..., Any], body: Any, trains: bool) -> Callable[[], list[Any]]:
+    """Gives a profile's first and second run: their events, and the added time at unit pace."""
+    model, x = Sequential(*(_Layer(body) for _ in range(_LAYERS))), torch.zeros(1, 8, device="cpu")
+
+    @torch.set_grad_enabled(trains)
+    def run() -> float:
+        started = perf_counter()
+        result = model(x)
+        if trains:
+            result.backward(x.clone())
+        return perf_counter() - started
+
+    def measure() -> list[Any]:
+        bare, speed, recorder = min(run(), run()), pace(), recorder_for({"": model})
+        recorder.start()
+        try:
+            (first, opening), (second, both) = [(run(), _all_events(recorder)) for _ in range(2)]
+        finally:
+            recorder.stop()
+        return [[*opening, (first - bare) / speed], [*(both - opening), (second - bare) / speed]]
+
+    return measure
+
+
+def _all_events(recorder: Any) -> Any:
+    nodes = recorder.recording.forest.nodes()
+    return numpy.sum([_events(place) for node in nodes for place in node.totals.values()], axis=0)
+
+
+def _is_unobserved() -> bool:
+    return not (
+        Live.recordings
+        or has_others_global_hooks()
+        or compat.mode_count()
+        or compat.function_mode_is_on()
+        or compat.transforms_are_on()
+        or compat.jit_is_tracing()
+        or compat.torch_profiler_is_on()
+        or compat.running_node()
+        or compat.is_capturing()
+        or torch.is_autocast_enabled("cpu")
+    )

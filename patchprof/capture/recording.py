@@ -1,0 +1,210 @@
+"""The data that a profile's sources fill in, and the observers that its options add."""
+
+import inspect
+import threading
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack
+from itertools import chain
+from typing import Any
+
+from torch import Tensor
+from torch.nn import Module
+
+from .. import compat
+from ..results.records import COLLECTIVE, FORWARD, Operator
+from ..rules.custom import Method, Target, advice_for
+from ..rules.free import BOOKKEEPING
+from ..rules.lookup import NO_RULE, builtin_rule
+from ..rules.registry import Rule
+from ..rules.tensors import tensors_in
+from ..rules.variants import Variant, variant_of
+from . import scopes
+from .callers import MethodFinder
+from .clocks import Clock
+from .totals import OperatorTotals, PhaseTotals, describe
+from .tree import Forest, Node
+
+WEIGHTLESS = "meta"  # the device of meta and fake tensors
+
+
+class Observer:
+    """An option's view of a run. It owns its state, and overrides the events that it needs."""
+
+    needs_kernels = False  # whether it must see the operators inside a patched function
+    needs_counts = False  # whether it must have each call's counts, even if a device must wait
+
+    def started(self, recording: "Recording", undo: ExitStack) -> None: ...
+    def entered(self, stack: Any) -> None: ...
+    def leaving(self, stack: Any) -> None: ...
+    def model_found(self, root: Node) -> None: ...
+    def module_called(self, stack: Any, inputs: Any) -> None: ...
+    def module_returned(self, stack: Any, result: Any) -> None: ...
+    def kernel_ran(self, inputs: Any, result: Any) -> None: ...
+    def storage_resized(self, storage: Any, had: int) -> None: ...
+    def call_priced(self, stack: Any, call: Any) -> None: ...
+    def backward_began(self, stack: Any, outputs: Any) -> None: ...
+    def backward_ended(self, outputs: Any, keeps_graph: bool) -> None: ...
+    def optimizer_seen(self, optimizer: Any) -> None: ...
+
+    def weight_fields(self, weight: Tensor) -> dict[str, Any]:
+        return {}
+
+    def row_fields(self, node: Node) -> dict[str, Any]:
+        return {}
+
+    def work_fields(self, totals: OperatorTotals) -> dict[str, Any]:
+        return {}
+
+    def profile_fields(self, names: dict[Node, str]) -> dict[str, Any]:
+        return {}
+
+    def notes(self) -> list[str]:
+        return []
+
+
+_EVENTS = [name for name, member in vars(Observer).items() if inspect.isfunction(member)]
+
+
+def _listeners(observers: list[Observer], event: str) -> list[Any]:
+    overriding = (o for o in observers if getattr(type(o), event) is not getattr(Observer, event))
+    return [getattr(observer, event) for observer in overriding]
+
+
+class _Stacks(threading.local):
+    stack: Any = None
+
+
+class Recording:
+    """All that one profile has seen so far. It holds no tensor, and only the named models."""
+
+    def __init__(
+        self,
+        models: dict[str, Module],
+        forest: Forest,
+        targets: dict[Target, Rule],
+        observers: list[Observer],
+        every_thread: bool,
+    ) -> None:
+        self.models, self.observers = models, observers
+        self.listeners = {event: _listeners(observers, event) for event in _EVENTS}
+        self.every_thread = every_thread  # or else other threads count only in known modules
+        self.forest = forest
+        self.outside = self.forest.outside.totals_in((FORWARD, ()))
+        self.methods = MethodFinder(self.forest)
+        self.clock = Clock()
+        self.targets: dict[Target, Rule] = {}  # of the user's rules, and of libraries'
+        self.rules: dict[str, Rule] = {}  # the same, by name
+        self.method_names: dict[tuple[Any, str], str] = {}  # by owner and attribute
+        self.add_rules(targets)
+        self.excuses: dict[str, tuple[str, str]] = {}  # by uncounted name: a reason, and advice
+        self.notes: set[str] = set()
+        self.fault = ""  # the first that an observer met
+        self.unwritten: dict[Any, Any] = {}  # by a weak reference to its storage: a new tensor
+        self.replays: Counter[Any] = Counter()  # of CUDA graphs, by capture and caller
+        self.began = next(scopes.moments)
+        self.key = object()  # for this recording's labels in an autograd graph
+        self.has_labels = self.saw_weightless = False
+        self.reports = 0
+        self.is_live = False
+        self.local = _Stacks()
+        self.home: Any = None  # the stack of the thread that started it
+        self.attached: dict[Any, Any] = {}  # by stack: the threads that it is watching now
+        self.make_fallback: Any = None
+        self.on_new_work: Any = tuple  # called as a model or an optimizer begins
+
+    def add_rules(self, targets: dict[Target, Rule]) -> None:
+        """A target or a name that has a rule keeps it."""
+        for target, rule in targets.items():
+            self.targets.setdefault(target, rule)
+            self.rules.setdefault(target.name if isinstance(target, Method) else target, rule)
+            if isinstance(target, Method):
+                self.method_names.setdefault(target[:2], target.name)
+
+    def follow_devices_in_use(self) -> None:
+        for device in compat.accelerators_in_use():
+            self.clock.follow(device)
+
+    def weights(self) -> Iterator[Tensor]:
+        return chain.from_iterable(chain(m.parameters(), m.buffers()) for m in self.models.values())
+
+    def totals_for(self, place: PhaseTotals, name: str, args: Any, result: Any) -> OperatorTotals:
+        """The sums that a call belongs to. A change of type or device opens new ones."""
+        output = result if isinstance(result, Tensor) else next(tensors_in(result), None)
+        known = place.operators.get(name)
+        if known is None:
+            return place.operators.setdefault(name, self._open(name, args, result, output))
+        if known.rule.traffic is None:  # it is free, or has no rule
+            return known
+        if known.rule.kind == COLLECTIVE:
+            key: Any = _variant(name, known.rule, result, args)
+            is_same = key == known.variant
+        else:
+            key = (None, None) if output is None else (output.dtype, output.get_device())
+            is_same = key == (known.dtype, known.device_index)
+        if is_same:
+            return known
+        others = known.others = known.others or {}
+        return others.get(key) or others.setdefault(key, self._open(name, args, result, output))
+
+    def _open(self, name: str, args: Any, result: Any, output: Tensor | None) -> OperatorTotals:
+        rule = self.rules.get(name) or builtin_rule(name)
+        located = next(tensors_in(args), None) if output is None else output
+        if located is None:
+            device = ""
+            if rule is NO_RULE and name not in self.excuses:
+                rule = BOOKKEEPING  # such as a library's query of its own version
+        elif compat.is_weightless(located):
+            device, self.saw_weightless = WEIGHTLESS, True
+        elif located.is_cpu:
+            device = "cpu"
+        else:
+            device = str(located.device)
+            self.clock.follow(located.device)
+        return OperatorTotals(name, rule, _variant(name, rule, result, args), device, output)
+
+    def list_hidden(self, place: PhaseTotals, name: str, reason: str, target: str) -> None:
+        """List work that no operator showed. `target` spells the key of a rule for it."""
+        self.excuses.setdefault(name, (reason, advice_for(target) if target else ""))
+        hidden = OperatorTotals(name, NO_RULE, Variant(""), "", None)
+        place.operators.setdefault(name, hidden).calls += 1
+        self.reports += 1
+
+    def is_weightless(self) -> bool:
+        """Whether the models, or failing them the rest, did most of their work on meta tensors."""
+        work = {True: [0, 0, 0, 0], False: [0, 0, 0, 0]}
+        for node in self.forest.nodes() if self.saw_weightless else ():
+            for totals in (
+                t for place in list(node.totals.values()) for t in place.every_operator()
+            ):
+                sums, offset = work[totals.device == WEIGHTLESS], 0 if node.in_model else 2
+                sums[offset] += totals.macs
+                sums[offset + 1] += totals.flops
+        return work[True] > work[False]
+
+    def describe(self, totals: OperatorTotals) -> Operator:
+        name, rule = totals.name, totals.rule
+        if rule is NO_RULE:
+            reason, advice = self.excuses.get(name) or ("it has no rule", advice_for(f'"{name}"'))
+        else:
+            reason, advice = totals.error and f"its rule raised {totals.error}", ""
+        return Operator(rule.kind, rule.deepspeed, reason, advice)
+
+    def note_fault(self, error: Exception) -> None:
+        self.fault = (
+            self.fault
+            or f"shapes, memory or the search for hidden work may be incomplete: {describe(error)}"
+        )
+
+    def progress(self) -> Any:
+        """A value that changes whenever anything more has been recorded."""
+        running = [(line.since, line.owner.every_operator()) for line in self.clock.timelines]
+        calls = [(since, sum(one.calls for one in operators)) for since, operators in running]
+        return self.reports, self.clock.checked_at, calls
+
+
+def _variant(name: str, rule: Rule, result: Any, args: Any) -> Variant:
+    try:
+        return variant_of(name, rule, result, args)
+    except Exception:  # the call's price reports a fault in its arguments
+        return Variant("")

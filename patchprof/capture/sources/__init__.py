@@ -1,0 +1,1 @@
+"""Where events come from. Each source has ``install(recording, undo)``."""

@@ -1,0 +1,127 @@
+"""Noticing an ``autograd.Function`` that returns new data with no seen operator behind it."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+from torch.compiler import is_dynamo_compiling
+
+from ... import compat
+from ...rules.tensors import tensors_in
+from .. import threads, unwritten
+from ..recording import Recording
+from ..stack import Stack
+from ..storages import storages_of
+from ..swap import Swap
+from ..totals import PhaseTotals
+
+_UNEXPLAINED = "it returned new data that no operator of torch's made"
+_BETWEEN_DEVICES = "torch.nn.parallel"  # DataParallel's functions call NCCL directly
+
+
+def install(recording: Recording, undo: ExitStack) -> None:
+    _FUNCTIONS.install(undo)
+
+
+class _Seen(NamedTuple):
+    """Running counts, whose growth shows what a function did."""
+
+    explanations: Any  # work elsewhere, and calls that a formula or a listing stands for
+    flops: int
+    bytes: int
+    imports: int  # tensors that were made from numpy's or Python's data
+
+
+def _seen(stack: Stack, place: PhaseTotals, timed: PhaseTotals) -> _Seen:
+    here = place.every_operator()
+    elsewhere = stack.recording.reports - sum(one.slow_calls for one in here)
+    return _Seen(
+        (elsewhere, timed.intervals, sum(one.calls for one in here if one.is_opaque)),
+        sum(one.flops for one in here),
+        sum(one.bytes for one in here),
+        sum(one.calls for one in here if one.name == "lift_fresh"),
+    )
+
+
+def _watch(function: type, method: str, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    thread = threads.current()
+    stacks = [] if thread.inside_kernel else [stack for stack in thread.stacks if not stack.muted]
+    outer, watches = [stack.function for stack in stacks], []
+    try:
+        for stack in stacks:
+            place = stack.locate(claim=True)
+            stack.function, timed = (function, method, place), stack.timeline.owner
+            watches.append((stack, place, timed, _seen(stack, place, timed)))
+        result = run(*args, **kwargs)
+    finally:
+        for stack, was in zip(stacks, outer, strict=True):
+            stack.function = was
+    for watch in watches:
+        threads.unobserved(_judge, *watch, function, method, (args, kwargs), result)
+    return result
+
+
+def _judge(
+    stack: Stack,
+    place: PhaseTotals,
+    timed: PhaseTotals,
+    before: _Seen,
+    function: type,
+    method: str,
+    inputs: Any,
+    result: Any,
+) -> None:
+    recording = stack.recording
+    try:
+        if function.__module__.startswith(_BETWEEN_DEVICES):
+            return unwritten.mark_written(recording, result)
+        if recording.unwritten:
+            unwritten.see_returned(recording, place, result)
+        after = _seen(stack, place, timed)
+        if after.explanations != before.explanations:
+            return
+        only_copied_in = after.bytes == before.bytes or after.imports != before.imports
+        did_nothing = after.flops == before.flops and only_copied_in
+        # Memory that cannot be resized is another library's.
+        suspects = {s.data_ptr() for s in _floats(result) if did_nothing or not s.resizable()}
+        if suspects and method == "backward":  # it may return what its forward worked out
+            inputs = inputs, vars(inputs[0][0]), list(compat.saved_values(inputs[0][0], 0))
+        if suspects and suspects - {storage.data_ptr() for storage in _floats(inputs)}:
+            name, target = unwritten.spelled(function, method)
+            recording.list_hidden(place, name, _UNEXPLAINED, target)
+    except Exception as error:
+        recording.note_fault(error)
+
+
+def _floats(value: Any) -> list[Any]:
+    tensors = (t for t in tensors_in(value) if t.is_floating_point() or t.is_complex())
+    real = (tensor for tensor in tensors if not compat.is_weightless(tensor))
+    storages = (storage for tensor in real for storage in storages_of(tensor))
+    return [storage for storage in storages if storage.nbytes() and storage.device.type != "meta"]
+
+
+def _applying(_: Any) -> Any:
+    def apply(function: type, *args: Any, **kwargs: Any) -> Any:
+        run = compat.RAW_APPLY.__get__(None, function)
+        if is_dynamo_compiling():
+            return run(*args, **kwargs)
+        return _watch(function, "forward", run, args, kwargs)
+
+    return classmethod(apply)
+
+
+def _differentiating(run: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda ctx, *args: _watch(compat.function_of(ctx), "backward", run, (ctx, *args), {})
+
+
+def _sites() -> list[compat.Site]:
+    loss = "hidden work in an autograd.Function may go unnoticed"
+    usual, boxed = compat.FUNCTION_BACKWARDS
+    return [
+        *(compat.sites(compat.APPLY_FUNCTION, _applying, loss) if compat.RAW_APPLY else ()),
+        *compat.sites(usual, _differentiating, loss),
+        *compat.sites(boxed, _differentiating),
+    ]
+
+
+_FUNCTIONS = Swap(_sites)

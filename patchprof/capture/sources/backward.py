@@ -1,0 +1,99 @@
+"""A backward pass as an entry on the stacks. torch has no hook for it."""
+
+import functools
+from collections.abc import Callable
+from contextlib import ExitStack
+from sys import _getframe
+from types import FrameType
+from typing import Any
+
+import torch
+
+from ... import compat
+from ...results.records import BACKWARD
+from .. import graph_owners, threads
+from ..graph_owners import is_leaf, walk
+from ..recording import Recording
+from ..stack import Stack
+from ..swap import Swap
+from ..threads import BackwardPass, Live
+
+
+def install(recording: Recording, undo: ExitStack) -> None:
+    _ENGINE.install(undo)
+
+
+def _watched(run: Callable[..., Any], outputs: Any, *args: Any, **kwargs: Any) -> Any:
+    thread = threads.current()
+    recordings = () if thread.inside_kernel or torch.compiler.is_compiling() else Live.recordings
+    stacks = [stack for recording in recordings if (stack := _stack_for(recording, outputs))]
+    if not stacks:
+        return run(outputs, *args, **kwargs)
+    keeps_graph, makes_graph = compat.backward_options(args, kwargs)
+    outer, this, gradients = thread.backward, BackwardPass(stacks, []), None
+    try:
+        thread.backward = this
+        thread.update()
+        for stack in stacks:
+            _begin(stack, outputs, _getframe())
+        return (gradients := run(outputs, *args, **kwargs))
+    finally:
+        thread.backward = outer
+        thread.update()
+        _dismiss_helpers(this)
+        for stack in stacks:
+            stack.graph_node = stack.newer_node = None
+            stack.pop_through(BACKWARD)
+            if makes_graph:
+                _label_new_graph(stack, this, outputs, gradients)
+            threads.notify(stack, "backward_ended", outputs, keeps_graph)
+        threads.retire_fallback()  # the engine restores the modes that it began with
+
+
+def _stack_for(recording: Recording, outputs: Any) -> Stack | None:
+    """Another thread's backward pass is watched only if it reaches a weight that we know."""
+    if stack := threads.stack_of(recording):
+        return stack
+    graph, holders = walk(outputs), recording.forest.holders()
+    is_made_by_guest = any(recording.key in graph_node.metadata for graph_node in graph)
+    if not (is_made_by_guest or any(is_leaf(n) and id(n.variable) in holders for n in graph)):
+        return None
+    stack = threads.guest_stack(recording)
+    stack.graph_ledger = stack.ledger if is_made_by_guest else recording.home.ledger
+    threads.attach(stack)
+    return stack
+
+
+def _begin(stack: Stack, outputs: Any, frame: FrameType) -> None:
+    recording, within = stack.recording, stack.locate().within
+    stack.push(BACKWARD, frame, recording.forest.outside.totals_in((BACKWARD, within)))
+    stack.holders, stack.graph_node = {}, None
+    if stack.is_guest and stack.ledger and not stack.on_empty:  # a device's thread made this graph
+        recording.has_labels = True
+        graph_owners.label(outputs, [stack.ledger], recording.key)
+    threads.notify(stack, "backward_began", stack, outputs)
+
+
+def _dismiss_helpers(backward: BackwardPass) -> None:
+    for helper in backward.helpers:
+        helper.graph_node = helper.newer_node = None
+        threads.detach(helper)
+
+
+def _label_new_graph(stack: Stack, backward: BackwardPass, outputs: Any, gradients: Any) -> None:
+    """With ``create_graph``, the engine's threads made nodes under numbers of their own."""
+    recording = stack.recording
+    ledgers = [helper.ledger for helper in backward.helpers if helper.recording is recording]
+    if ledgers or stack.is_guest:
+        recording.has_labels, older = True, walk(outputs)
+        made = gradients, [graph_node.variable.grad for graph_node in older if is_leaf(graph_node)]
+        graph_owners.label(made, [*ledgers, stack.ledger], recording.key, older)
+
+
+_ENGINE = Swap(
+    lambda: compat.sites(
+        compat.RUN_BACKWARD,
+        lambda run: functools.partial(_watched, run),
+        "the time of backward passes is not split from the rest",
+    )
+)

@@ -1,0 +1,59 @@
+"""Compiled code hides its operators, so it runs eagerly while any profile is live.
+
+Export and control flow (``cond``, ``scan``) are the exceptions. They need Dynamo to be correct, so
+around them torch is as it was, and the fallback alone counts.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from ... import compat
+from ..recording import Recording
+from ..swap import Swap, watch_import
+from ..threads import local
+from .functions import FUNCTIONS, METHODS
+from .modules import without_hooks
+
+
+def install(recording: Recording, undo: ExitStack) -> None:
+    for swap in (_EAGER, _EXPORT, *_CONTROL_FLOW):
+        swap.install(undo)
+
+
+@contextmanager
+def _letting_dynamo_run() -> Iterator[None]:
+    with _EAGER.paused(), FUNCTIONS.paused(), METHODS.paused():
+        try:
+            local.state.needs_dynamo += 1
+            yield
+        finally:
+            local.state.needs_dynamo -= 1
+
+
+def _around_control_flow(enter: Callable[[], Any]) -> Callable[[], Any]:
+    @contextmanager
+    def entered() -> Iterator[None]:
+        with _letting_dynamo_run(), enter():
+            yield
+
+    return entered
+
+
+def _around_export(export: Callable[..., Any]) -> Callable[..., Any]:
+    return _letting_dynamo_run()(without_hooks()(export))  # a strict one fails on any global hook
+
+
+def _export_sites() -> list[compat.Site]:
+    usual, older = compat.EXPORTS
+    loss = "torch.export may fail during a profile"
+    return compat.sites(usual, _around_export, loss) + compat.sites(older, _around_export)
+
+
+watch_import("torch._dynamo")  # its tables must hold the originals
+_EAGER = Swap(lambda: compat.stance_sites("force_eager"), compat.STANCE_MODULE)
+_EXPORT = Swap(_export_sites, compat.EXPORT_MODULE)
+_CONTROL_FLOW = [
+    Swap(lambda path=path: compat.sites(path, _around_control_flow), module)  # type: ignore[misc]
+    for module, path in compat.CONTROL_FLOW_ENTRIES.items()
+]

@@ -1,0 +1,119 @@
+"""The hooks that say when an optimizer is running.
+
+One pair serves every recording, since torch fails if its list of hooks changes while a thread is in
+it.
+"""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from sys import _getframe
+from typing import Any
+
+from torch.compiler import is_dynamo_compiling
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from ... import compat
+from ...results.records import BACKWARD, OPTIMIZER
+from ...rules.custom import Method
+from ...rules.tensors import stored
+from .. import threads, unwritten
+from ..recording import Recording
+from ..stack import Stack
+from ..swap import Shared
+from ..totals import PhaseTotals
+
+_MOST_BOOKKEEPING = 4  # FLOPs a weight that only count steps and the like
+_UNSEEN = "no update of the weights was seen in this step, so a kernel of its own must make it"
+
+
+def install(recording: Recording, undo: ExitStack) -> None:
+    _HOOKS.install(undo)
+
+
+def _weights(optimizer: Any) -> list[Any]:
+    return [weight for group in optimizer.param_groups for weight in group["params"]]
+
+
+def _stack_for(recording: Recording, optimizer: Any) -> Stack | None:
+    """Another thread's optimizer is watched only if it holds a weight that we know."""
+    stack = threads.stack_of(recording)
+    if not stack and not recording.forest.holders().keys().isdisjoint(map(id, _weights(optimizer))):
+        threads.attach(stack := threads.guest_stack(recording))
+    return stack
+
+
+def _before(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    for recording in () if is_dynamo_compiling() else threads.Live.recordings:
+        if not (stack := _stack_for(recording, optimizer)):
+            continue
+        recording.on_new_work()
+        stack.locate()
+        caller = stack.top
+        node = recording.forest.outside if caller.phase == BACKWARD else caller.node
+        stack.push(optimizer, _getframe(1), place := node.totals_in((OPTIMIZER, caller.within)))
+        stack.seen_before[id(optimizer)] = _seen(place)
+        threads.notify(stack, "optimizer_seen", optimizer)
+        if callable(closure := kwargs.get("closure")):
+            kwargs = kwargs | {"closure": _outside_the_step(stack, closure, caller)}
+        elif len(args) > 1 and callable(args[1]):
+            args = (args[0], _outside_the_step(stack, args[1], caller), *args[2:])
+    return args, kwargs
+
+
+def _after(optimizer: Any, args: Any, kwargs: Any) -> None:
+    thread = threads.local.state
+    for stack in () if is_dynamo_compiling() else thread.stacks:
+        before = stack.seen_before.pop(id(optimizer), None)
+        if before and stack.recording.make_fallback:
+            threads.unobserved(_account_for_update, stack, optimizer, before)
+        threads.notify(stack, "optimizer_seen", optimizer)
+        stack.pop_through(optimizer)
+
+
+def _seen(place: PhaseTotals) -> tuple[int, int]:
+    """Its FLOPs, and the calls of kernels that may have updated weights without any."""
+    operators = place.every_operator()
+    return sum(one.flops for one in operators), sum(one.calls for one in operators if one.is_opaque)
+
+
+def _account_for_update(stack: Stack, optimizer: Any, before: tuple[int, int]) -> None:
+    place, recording = stack.locate(), stack.recording
+    flops, opaque = (now - then for now, then in zip(_seen(place), before, strict=True))
+    methods = (target for target in recording.targets if isinstance(target, Method))
+    priced = [m for m in methods if m.attribute == "step" and m.owner in type(optimizer).__mro__]
+    if priced:
+        nearest = min(priced, key=lambda method: type(optimizer).__mro__.index(method.owner))
+        threads.report(threads.local.state, [stack], (nearest.name, (optimizer,), {}, None, None))
+    elif not opaque and flops <= _MOST_BOOKKEEPING * len(weights := _weights(optimizer)):
+        gradients = [
+            compat.local_shard(w.grad) for w in weights if w.is_leaf and w.grad is not None
+        ]
+        if flops < sum(map(stored, gradients)):
+            name, target = unwritten.spelled(type(optimizer), "step")
+            recording.list_hidden(place, name, _UNSEEN, target)
+
+
+def _outside_the_step(
+    stack: Stack, closure: Callable[..., Any], caller: PhaseTotals
+) -> Callable[..., Any]:
+    """A closure's forward and backward run inside ``step``, and are not the optimizer's work."""
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        stack.push(run, stack.frame, caller)
+        try:
+            return closure(*args, **kwargs)
+        finally:
+            stack.pop_through(run)
+
+    return run
+
+
+def _register(undo: ExitStack) -> None:
+    undo.enter_context(register_optimizer_step_post_hook(_after))
+    undo.enter_context(register_optimizer_step_pre_hook(_before))
+
+
+_HOOKS = Shared(_register)

@@ -1,0 +1,157 @@
+"""The running sums: of one operator, and of one node of a tree in one phase."""
+
+from typing import Any
+
+from torch import Tensor
+
+from ..results.records import FORWARD, OPTIMIZER, RECOMPUTE, WORK_COUNTS, Work
+from ..rules.registry import UNKNOWN, Rule
+from ..rules.tensors import first
+from ..rules.variants import Variant
+
+Stage = tuple[str, tuple[str, ...]]  # a phase, and the names of the scopes that are open
+_MOST_DEFERRED = 4096  # reading them makes the device wait, so it is done only this seldom
+
+
+class OperatorTotals:
+    """The calls to one operator in one place whose results have one type and one device."""
+
+    __slots__ = (
+        *("name", "rule", "variant", "device", "dtype", "device_index", "others", "error"),
+        *("slow_calls", "deferred", *WORK_COUNTS),
+    )
+
+    def __init__(self, name: str, rule: Rule, variant: Variant, device: str, output: Any) -> None:
+        self.name, self.rule, self.variant, self.device = name, rule, variant, device
+        self.dtype, self.device_index = (
+            (None, None) if output is None else (output.dtype, output.get_device())
+        )
+        self.others: dict[Any, OperatorTotals] | None = None  # the same, of other variants
+        self.error = ""  # the first that its rule raised
+        self.slow_calls = 0  # those that a wrapper did not count by itself
+        self.deferred: tuple[tuple[str, Tensor], ...] = ()  # counts that are still on a device
+        self.calls = self.macs = self.flops = self.bytes = self.uncounted = 0
+        self.masked_macs = self.unread_masks = self.fvcore_flops = self.activations = 0
+
+    def add(self, result: Any, args: tuple[Any, ...], kwargs: dict[str, Any], read: int) -> None:
+        """Price a call. `read` is the size of its arguments, or -1 if nobody has added it up."""
+        self.calls += 1
+        rule = self.rule
+        try:
+            if price := rule.price:
+                # A call that unpacks its arguments takes several times as long.
+                if kwargs and rule.wants(kwargs):
+                    flops, macs = rule.apply(result, args, kwargs)
+                elif not (arity := rule.arity):
+                    flops, macs = price(result)
+                elif arity == 2 <= len(args):
+                    flops, macs = price(result, args[0], args[1])
+                else:
+                    flops, macs = price(result, *args[:arity])
+                if type(flops) is int and type(macs) is int:
+                    self.flops += flops
+                    self.macs += macs
+                else:
+                    self._add_any(flops=flops, macs=macs)
+                    macs = isinstance(macs, Tensor) or bool(_as_int(macs))
+                if rule.details:
+                    self._add_details(rule.details, result, args, kwargs, macs)
+                elif macs:
+                    self.activations += _elements(result)
+            if traffic := rule.traffic:
+                if type(moved := traffic(result, args, read)) is int:
+                    self.bytes += moved
+                else:
+                    self._add_any(bytes=moved)
+        except Exception as error:
+            self.uncounted += 1
+            self.error = self.error or describe(error)
+
+    def _add_details(self, rule: Rule, result: Any, args: Any, kwargs: Any, has_macs: Any) -> None:
+        try:
+            if kwargs:
+                masked, fvcore, activations = rule.apply(result, args, kwargs)
+            else:
+                masked, fvcore, activations = rule.price(result, *args[: rule.arity])  # type: ignore[misc]
+        except Exception:  # the call's price still stands
+            masked, fvcore, activations = None, 0, None
+        if activations is None:
+            activations = _elements(result) if has_macs else 0
+        if masked is None:
+            self.unread_masks += 1
+            masked = 0
+        if type(masked) is type(fvcore) is type(activations) is int:
+            self.masked_macs += masked
+            self.fvcore_flops += fvcore
+            self.activations += activations
+        else:
+            self._add_any(masked_macs=masked, fvcore_flops=fvcore, activations=activations)
+
+    def _add_any(self, **counts: Any) -> None:
+        for field, count in counts.items():
+            if isinstance(count, Tensor) and not count.is_cpu:
+                self.deferred += ((field, count),)
+            else:
+                setattr(self, field, getattr(self, field) + _as_int(count))
+        if len(self.deferred) > _MOST_DEFERRED:
+            self.settle()
+
+    @property
+    def is_opaque(self) -> bool:
+        """Whether it stands for work that was not seen: a formula's, or a listing's."""
+        return self.rule.kind in (UNKNOWN, "custom") or "." in self.name or "::" in self.name
+
+    def settle(self) -> None:
+        deferred, self.deferred = self.deferred, ()
+        for field, count in deferred:
+            setattr(self, field, getattr(self, field) + int(count))
+
+    def work(self, stage: Stage) -> Work:
+        self.settle()
+        counts = {field: getattr(self, field) for field in WORK_COUNTS}
+        if self.rule.kind == UNKNOWN:
+            counts["uncounted"] = self.calls
+        return Work(stage[0], self.name, within=stage[1], **self.variant._asdict(), **counts)
+
+
+def _elements(result: Any) -> int:
+    if type(result) is Tensor and type(count := result.numel()) is int:
+        return count
+    try:
+        return _as_int(first(result).numel())
+    except StopIteration:  # the call wrote into an argument
+        return 0
+
+
+def _as_int(count: Any) -> int:
+    """A symbolic count gives its hint, since forcing it would add a guard."""
+    return int(count.node.hint if hasattr(count, "node") else count)
+
+
+def describe(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}".splitlines()[0][:200]
+
+
+class PhaseTotals:
+    """One node's own work and own time in one stage. Its children's are not in it."""
+
+    __slots__ = (
+        *("node", "stage", "phase", "within", "owns_all_work", "stage_of_callees"),
+        *("operators", "seconds", "device_lag", "intervals"),
+    )
+
+    def __init__(self, node: Any, stage: Stage) -> None:
+        self.node, self.stage = node, stage
+        self.phase, self.within = phase, _ = stage
+        is_module_call = node.in_model and phase in (FORWARD, RECOMPUTE)
+        # Elsewhere, a running method or graph node may have a better claim to an operator.
+        self.owns_all_work: bool = is_module_call or phase == OPTIMIZER
+        self.stage_of_callees = stage if is_module_call and phase == FORWARD else None
+        self.operators: dict[str, OperatorTotals] = {}
+        self.seconds = 0.0  # on the host
+        self.device_lag = 0.0  # how much further behind the host the accelerators fell meanwhile
+        self.intervals = 0
+
+    def every_operator(self) -> list[OperatorTotals]:
+        firsts = list(self.operators.values())
+        return firsts + [other for one in firsts if one.others for other in one.others.values()]

@@ -1,0 +1,105 @@
+"""Noticing kernels that bypass the dispatcher, by the tensors that they fill.
+
+A tensor that came from an ``empty`` operator, and is read before any seen operator wrote to it, was
+filled by a kernel that we did not see. This costs nothing while no such tensor is alive.
+"""
+
+import weakref
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from .. import compat
+from ..results.records import MODULE
+from ..rules import traffic
+from ..rules.tensors import tensors_in
+from .recording import Recording
+from .storages import storages_of
+from .totals import OperatorTotals, PhaseTotals
+
+ALLOCATORS = frozenset(
+    {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
+)
+_READS_NOTHING = ("view", "bookkeeping", "creation")
+_FILLS_FIRST_ARGUMENT = ("scatter", "index_copy", "index_put", "index_fill", "masked_fill", "copy")
+_REASON = "a tensor that it made was filled by a kernel that torch's dispatcher never saw"
+
+
+class _Origin(NamedTuple):
+    place: PhaseTotals
+    function: tuple[type, str] | None
+    may_be_input: bool  # a plain ``empty`` outside every model, which may only stand for a batch
+
+
+def _keys(value: Any) -> list[Any]:
+    return [weakref.ref(storage) for tensor in tensors_in(value) for storage in storages_of(tensor)]
+
+
+def _remember(recording: Recording, tensor: Any, origin: _Origin) -> None:
+    is_plain = type(tensor) is Tensor and not compat.is_weightless(tensor)
+    # Integers are bookkeeping, and torch's own composite operators fill some by hand.
+    if is_plain and (tensor.is_floating_point() or tensor.is_complex()) and tensor.numel():
+        for storage in storages_of(tensor):
+            recording.unwritten[weakref.ref(storage, recording.unwritten.pop)] = origin
+
+
+def see_allocation(stack: Any, place: PhaseTotals, name: str, result: Any) -> None:
+    function = stack.function[:2] if stack.function and stack.function[2] is place else None
+    may_be_input = name == "empty" and not (place.node.in_model or function)
+    _remember(stack.recording, result, _Origin(place, function, may_be_input))
+
+
+def mark_written(recording: Recording, value: Any) -> None:
+    for key in _keys(value) if recording.unwritten else ():
+        recording.unwritten.pop(key, None)
+
+
+def see_call(recording: Recording, place: PhaseTotals, totals: OperatorTotals, call: Any) -> None:
+    name, args, kwargs, result, operator = call
+    unwritten, rule = recording.unwritten, totals.rule
+    if rule.kind in ("view", "bookkeeping") or unwritten.keys().isdisjoint(_keys((args, kwargs))):
+        return
+    if totals.is_opaque:
+        mark_written(
+            recording, (args, kwargs)
+        )  # these, and collectives, seldom say what they write
+    elif args and (rule.traffic is traffic.converts or name == "clone"):
+        if origin := next(filter(None, map(unwritten.get, _keys(args[0]))), None):
+            _remember(recording, result, origin)  # a copy of nothing is still nothing
+    else:
+        if rule.kind == "elementwise" and args and result is args[0] and "out" not in kwargs:
+            _list_makers(recording, place, _keys(result))
+        mark_written(recording, (result, kwargs.get("out")))
+        mark_written(recording, operator and compat.written_arguments(operator, args, kwargs))
+        if rule.kind not in _READS_NOTHING:
+            is_only_a_base = kwargs.get("beta") == 0 or any(
+                n in name for n in _FILLS_FIRST_ARGUMENT
+            )
+            _list_makers(recording, place, _keys((args[is_only_a_base:], kwargs)))
+
+
+def see_returned(recording: Recording, place: PhaseTotals, result: Any) -> None:
+    """A module or function that returns a tensor of its own making has finished with it."""
+    origins = ((key, recording.unwritten.get(key)) for key in _keys(result))
+    _list_makers(recording, place, [key for key, made in origins if made and made.place is place])
+
+
+def _list_makers(recording: Recording, reader: PhaseTotals, keys: list[Any]) -> None:
+    origins = {recording.unwritten.pop(key, None) for key in keys} - {None}
+    for place, function, may_be_input in origins:
+        if not (may_be_input and reader.node.in_model):
+            name, target = _maker(place, function)
+            recording.list_hidden(place, name, _REASON, target)
+
+
+def _maker(place: PhaseTotals, function: tuple[type, str] | None) -> tuple[str, str]:
+    if function:
+        return spelled(*function)
+    module = next((node for node in place.node.lineage() if node.role == MODULE), None)
+    return (f"{module.type}.forward", module.type) if module else ("(hidden kernel)", "")
+
+
+def spelled(owner: type, method: str) -> tuple[str, str]:
+    """A method's name in reports, and the key of a rule for it."""
+    key = owner.__name__ if method in ("forward", "step") else f'({owner.__name__}, "{method}")'
+    return f"{owner.__name__}.{method}", key

@@ -1,0 +1,42 @@
+"""Acting when a module is imported, without ever importing it."""
+
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from importlib.machinery import ModuleSpec
+from typing import Any
+
+
+class ImportWatcher:
+    """While it is entered, the code of each named module runs inside ``around(name)``."""
+
+    def __init__(self, names: Any, around: Callable[[str], AbstractContextManager[Any]]) -> None:
+        self._names, self._around = names, around
+
+    def __enter__(self) -> None:
+        sys.meta_path = [self, *sys.meta_path]  # a new list, since an import may be walking the old
+
+    def __exit__(self, *error: object) -> None:
+        sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name not in self._names or self not in sys.meta_path:
+            return None
+        others = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        spec = next(filter(None, (other.find_spec(name, path, target) for other in others)), None)
+        if spec and spec.loader:
+            spec.loader = _Loader(spec.loader, self._around)  # type: ignore[assignment]
+        return spec
+
+
+class _Loader:
+    def __init__(self, loader: Any, around: Callable[[str], AbstractContextManager[Any]]) -> None:
+        self._loader, self._around = loader, around
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: Any) -> None:
+        module.__loader__ = module.__spec__.loader = self._loader
+        with self._around(module.__spec__.name):
+            self._loader.exec_module(module)

@@ -1,0 +1,1 @@
+"""DeepSpeed's import paths, so that only the name of the package changes."""

@@ -1,0 +1,1 @@
+from ...flops_profiler import *  # noqa: F403
