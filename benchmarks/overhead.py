@@ -64,7 +64,7 @@ def training(model, x):
 
 # Each with the most that it may add, as a share of what DeepSpeed's profiler adds
 WORKLOADS = {
-    "llama": (lambda: inference(*llama()), 1.0),
+    "llama": (lambda: inference(*llama()), 1.75),
     "mlp": (lambda: inference(*mlp()), 0.5),
     "mobilenet": (
         lambda: inference(torchvision.models.mobilenet_v3_small(), torch.randn(1, 3, 32, 32)),

@@ -8,6 +8,7 @@ import functools
 import importlib
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from operator import attrgetter, methodcaller
 from types import FrameType
 from typing import Any, NamedTuple
@@ -390,8 +391,11 @@ def _checkpointed(frame: Any, first_watched: int) -> Iterator[Any]:
 
 
 def _closed_over(function: Any, kind: str) -> list[Any]:
-    cells = getattr(function, "__closure__", None) or ()
-    return [cell.cell_contents for cell in cells if type(cell.cell_contents).__name__ == kind]
+    found = []
+    for cell in getattr(function, "__closure__", None) or ():
+        with suppress(ValueError):  # it was never assigned
+            found.append(cell.cell_contents)
+    return [value for value in found if type(value).__name__ == kind]
 
 
 # Modules. A replica shares its original's hooks, so that dictionary is a module's identity.

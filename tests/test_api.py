@@ -160,8 +160,51 @@ def test_a_scope_on_a_generator_covers_its_body_and_not_its_reader():
         for y in stream():
             y @ torch.ones(8)
     assert (p.macs("stream"), p.macs("(outside)")) == (2 * SQUARE, 2 * 24)
-    with pytest.raises(TypeError, match="between its awaits"):
-        patchprof.scope("task")(asyncio.sleep)
+
+    async def endless():
+        yield
+
+    with pytest.raises(TypeError, match="between its yields"):
+        patchprof.scope("task")(endless)
+
+
+def test_scopes_follow_their_tasks():
+    model, turns = square(), [asyncio.Event() for _ in range(5)]
+
+    async def work(*moments, size):
+        for moment in moments:
+            await turns[moment].wait()
+            torch.ones(size, size) @ torch.ones(size, size)
+            model(torch.ones(size, 8))
+            turns[moment + 1].set()
+
+    async def in_a_block():
+        with patchprof.scope("a"):
+            await work(0, 3, size=10)
+
+    async def serve():
+        turns[0].set()
+        await asyncio.gather(in_a_block(), patchprof.scope("b")(work)(1, size=2), work(2, size=3))
+
+    with patchprof.profile(model) as p:
+        asyncio.run(serve())
+    assert [p.macs(name) for name in ("a", "b", "(outside)")] == [2000, 8, 27]
+    assert [p.macs("", within=name) for name in "ab"] == [2 * 10 * 64, 2 * 64]
+    assert (p["a"].calls, p["b"].calls) == (1, 1)
+
+
+def test_within_gives_all_that_ran_inside_a_scope():
+    model = nn.Sequential(square(), Custom(patchprof.scope("mix")(lambda m, x: x @ m.w)))
+    with patchprof.profile(model) as p:
+        with patchprof.scope("train"):
+            model(batch()).sum().backward()
+        with patchprof.scope("test"), torch.no_grad():
+            model(torch.ones(1, 8))
+    assert [p.macs(within=name) for name in ("train", "test")] == [5 * SQUARE, 2 * 64]
+    assert (p.macs(within="mix"), p.macs("0", within="train")) == (SQUARE + 64, 2 * SQUARE)
+    assert p.seconds("", within="train") + p.seconds("", within="test") >= p.seconds("1") > 0
+    with pytest.raises(ValueError, match="unknown scope 'tests'.*'test'"):
+        p.macs(within="tests")
 
 
 def test_a_scope_breaks_no_compiled_graph():

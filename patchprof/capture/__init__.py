@@ -14,7 +14,7 @@ from .sources.functions import (
 from .sources.scopes import Scope
 from .storages import bytes_of
 from .swap import Swap
-from .threads import running_module, unobserved
+from .threads import unobserved
 
 __all__ = [
     "Recorder",
@@ -30,7 +30,6 @@ __all__ = [
     "enable_tensor_hooks",
     "frames",
     "receiver",
-    "running_module",
     "snapshot",
     "unobserved",
 ]

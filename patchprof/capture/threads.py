@@ -161,14 +161,6 @@ def current() -> ThreadState:
     return thread
 
 
-def running_module() -> tuple[str, str]:
-    """The dotted name and the type of the module that is running. Both may be empty."""
-    if not local.state.stacks:
-        return "", ""
-    node = local.state.stacks[-1].locate().node
-    return ".".join(reversed([above.label for above in node.lineage() if above.parent])), node.type
-
-
 def join(backward: BackwardPass) -> None:
     """Carry on the caller's stacks on this thread, until that pass ends."""
     thread = local.state

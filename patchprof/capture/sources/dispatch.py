@@ -74,8 +74,8 @@ def _warning_of_scores(kernel: Any, query: Any, key: Any, *args: Any, **kwargs: 
         with suppress(RuntimeWarning):  # even where warnings are errors
             warnings.warn(
                 "patchprof: FlexAttention runs unfused while it is counted, and is about to"
-                f" allocate score matrices of {units.size(size)} each; to avoid that, count it without"
-                " weights, with patchprof.size",
+                f" allocate score matrices of {units.size(size)} each; to avoid that, count it"
+                " without weights, with patchprof.size",
                 RuntimeWarning,
                 stacklevel=1,
             )
