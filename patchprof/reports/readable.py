@@ -20,7 +20,7 @@ def rows_for_readers(profile: Measurements, phase: str | None, convention: str) 
     """Modules' rows, with all that ran within each scope, and no count of calls for a container."""
     rows = profile.rows(phase=phase, convention=convention)
     for index, figures in totals_within(profile, phase, convention).items():
-        rows[index].update(figures)
+        rows[index].update(figures, saved_bytes=None)  # what is saved is not known by scope
     for row, is_container in zip(rows, containers(profile), strict=True):
         if is_container:
             row["calls"] = None
