@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ..reports.escaping import printable
 from ..reports.profile import Profile
-from ..results import changes, units
+from ..results import amounts, changes, units
 
 _MOST_BLAMED = 5
 
@@ -21,22 +21,31 @@ class Limit(NamedTuple):
 class Figure(NamedTuple):
     meaning: str
     field: str  # in a module's own figures
+    unit: str
     show: Callable[[float], str] = units.count
 
     def parse(self, text: str) -> Limit:
-        if percent := re.fullmatch(r"\+?(\d+\.?\d*|\.\d+)\s*%", text.strip()):
-            return Limit(text, 0, 1 + Fraction(percent[1]) / 100)
-        billion = 1 if self.show is units.size else 10**9  # 7B parameters, but 7B of memory
-        amount = units.parse_quantity(text.removeprefix("+"), bare_b=billion)
-        return Limit(text, amount, Fraction(text.startswith("+")))
+        text = text.strip()
+        is_growth = text.startswith("+")
+        percent = re.fullmatch(r"\+?\s*([\d.,]{1,20})\s*(%|percent)", text)
+        if not percent:
+            amount = amounts.parse_quantity(text.removeprefix("+"), unit=self.unit)
+            return Limit(text, amount, Fraction(is_growth))
+        growth = amounts.parse_number(percent[1], text) / 100
+        if growth >= 1 and not is_growth:
+            raise ValueError(
+                f"{text!r} is ambiguous; write +{text} for that much growth, or"
+                f" +{float(100 * growth - 100):g}% for that share of the baseline"
+            )
+        return Limit(text, 0, 1 + growth)
 
 
 FIGURES = {
-    "flops": Figure("the most FLOPs", "flops"),
-    "macs": Figure("the most MACs", "macs"),
-    "params": Figure("the most parameters", "params"),
+    "flops": Figure("the most FLOPs", "flops", "FLOPs"),
+    "macs": Figure("the most MACs", "macs", "MACs"),
+    "params": Figure("the most parameters", "params", "parameters"),
     "memory": Figure(
-        "the highest peak, or if it was not tracked the most weights", "bytes", units.size
+        "the highest peak, or if it was not tracked the most weights", "bytes", "bytes", units.size
     ),
 }
 

@@ -1,32 +1,35 @@
 """Noticing that a script did work where a profile cannot follow."""
 
-import multiprocessing
 import os
+import sys
 import threading
 
 _BRIEF = 1.0  # seconds. Importing a library may run a short program.
 
 
 class Elsewhere:
+    """Its methods return the notes that a report needs."""
+
     def __init__(self) -> None:
         self._threads, self._seconds = set(threading.enumerate()), _childrens_seconds()
         self._has_forked = False
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_parent=lambda: setattr(self, "_has_forked", True))
 
-    def notes(self) -> list[str]:
-        found = []
+    def processes(self) -> list[str]:
         was_busy = _childrens_seconds() - self._seconds > _BRIEF
-        if self._has_forked or was_busy or multiprocessing.active_children():
-            found.append(
+        multiprocessing = sys.modules.get("multiprocessing")
+        if self._has_forked or was_busy or (multiprocessing and multiprocessing.active_children()):
+            return [
                 "the script ran other processes, whose work is left out; to profile each rank,"
                 " use torchrun -m patchprof run"
-            )
+            ]
+        return []
+
+    def threads(self) -> list[str]:
         if any(not thread.daemon for thread in set(threading.enumerate()) - self._threads):
-            found.append(
-                "threads outlived the script's last line, and their later work is left out"
-            )
-        return found
+            return ["threads outlived the script's last line, and their later work is left out"]
+        return []
 
 
 def _childrens_seconds() -> float:

@@ -1,55 +1,100 @@
-"""``patchprof model``: one sizing, or a sweep of them."""
+"""``patchprof model`` and ``patchprof plan``: sizings of one model or several, and plans."""
 
 import logging
 import warnings
 from argparse import Namespace
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import product
+from pathlib import Path
+from typing import Any
 
-from ..reports.output import emit, write_whole
-from ..reports.profile import SUFFIXES, TABLE_SUFFIXES
+from ..reports.profile import Profile
+from ..reports.sweep import Point, sweep
+from .console import Console, one_line
 from .outputs import Outputs
+from .parser import BAD_INPUT
 from .progress import progress
 
-_PASSED_ON = (
-    *("inputs", "device", "dtype", "train", "optimizer", "checkpointing", "lora", "lora_targets"),
-    *("decode", "repeat", "trust_remote_code"),
+_SHARED = ("image", "dtype", "precision", "quantize", "optimizer", "lora", "lora_targets", "decode")
+_FOR_SIZING = (
+    *(*_SHARED, "inputs", "device", "train", "checkpointing", "gpus", "shard", "tp"),
+    *("repeat", "trust_remote_code"),
 )
 
 
-def size_model(options: Namespace) -> int:
-    points = list(product(options.batch or [None], options.seq or [None]))
-    outputs = Outputs(options, [*TABLE_SUFFIXES, ".txt"] if points[1:] else SUFFIXES)
+def size_model(options: Namespace, console: Console) -> int:
+    points: list[Point] = list(product(options.batch or [None], options.seq or [None]))
+    names = _short_names(options.spec)
+    jobs = list(product(names, points))
+    outputs = Outputs.of_table(options, console) if jobs[1:] else Outputs(options, console)
     if options.optimizer and not options.train:
         raise ValueError("an optimizer only matters to training; add --train")
-    given = {key: value for key in _PASSED_ON if (value := getattr(options, key)) is not None}
-    with progress("loading") as stage, nullcontext() if options.traceback else _libraries_hushed():
+    given, profiles, failures = _given(options, _FOR_SIZING), {}, []
+    with _working(options) as stage:
         from ..sizing.measure import size
 
-        profiles = {
-            (batch, seq): size(options.spec, batch=batch, seq=seq, progress=stage, **given)
-            for batch, seq in points
-        }
-    if not points[1:]:
-        return outputs.deliver(profiles[points[0]])
-    from ..reports.sweep import render
+        for spec, (batch, seq) in jobs:
+            label = _label(names[spec], (batch, seq), points)
+            try:
+                profiles[label] = size(spec, batch=batch, seq=seq, progress=stage, **given)
+            except Exception as error:  # the other rows are still worth having
+                if options.traceback or not jobs[1:]:
+                    raise
+                failures.append((label, one_line(error)))
+    if not profiles and len({problem for _, problem in failures}) == 1:
+        raise ValueError(failures[0][1])
+    for label, problem in failures:
+        console.say(f"{label} is left out: {problem}")
+    status = _deliver(outputs, profiles, names, points) if profiles else 0
+    return max(status, BAD_INPUT if failures else 0)
 
-    for path in outputs.paths:
-        format = TABLE_SUFFIXES.get(path.suffix.lower(), "text")
-        write_whole(path, render(profiles, format, outputs.convention, outputs.device))
-    emit(render(profiles, "text", outputs.convention, outputs.device))
-    return max(map(outputs.judge, profiles.values()))
+
+def _deliver(
+    outputs: Outputs, profiles: dict[str, Profile], names: dict[str, str], points: list[Point]
+) -> int:
+    if len(names) > 1:
+        return outputs.deliver_models(profiles)
+    [name] = names.values()
+    if not points[1:]:
+        return outputs.deliver(profiles[name])
+    labels = {point: _label(name, point, points) for point in points}
+    done = {point: outputs.view(profiles[key]) for point, key in labels.items() if key in profiles}
+    status = outputs.deliver_table(lambda device: sweep(done, outputs.convention, device))
+    return max(status, *(outputs.judge(profile, label) for label, profile in profiles.items()))
+
+
+def _short_names(specs: list[str]) -> dict[str, str]:
+    """``torchvision:resnet18`` is ``resnet18``, unless another model is too."""
+    short = {spec: Path(spec.rpartition(":")[2]).name or spec for spec in specs}
+    uses = Counter(short.values())
+    return {spec: name if uses[name] == 1 else spec for spec, name in short.items()}
+
+
+def _label(name: str, point: Point, points: list[Point]) -> str:
+    """The model's name, and whichever of the batch and the length vary."""
+    varying = (
+        f", {what} {point[axis]}"
+        for axis, what in enumerate(("batch", "seq"))
+        if len({other[axis] for other in points}) > 1
+    )
+    return name + "".join(varying)
+
+
+def _given(options: Namespace, keys: tuple[str, ...]) -> dict[str, Any]:
+    return {key: value for key in keys if (value := getattr(options, key)) is not None}
 
 
 @contextmanager
-def _libraries_hushed() -> Iterator[None]:
-    """Their advice is about weights and speed, and a sizing has neither."""
-    try:
-        logging.disable(logging.WARNING)
-        with warnings.catch_warnings():
+def _working(options: Namespace) -> Iterator[Callable[[str], None]]:
+    """Shows progress, and hushes libraries: their advice is about weights, which a sizing lacks."""
+    with progress("loading") as stage, warnings.catch_warnings():
+        if not options.traceback:
+            logging.disable(logging.WARNING)
             warnings.simplefilter("ignore")
             warnings.filterwarnings("default", "patchprof")
-            yield
-    finally:
-        logging.disable(logging.NOTSET)
+        try:
+            yield stage
+        finally:
+            logging.disable(logging.NOTSET)

@@ -1,35 +1,68 @@
-"""What every command does with a profile: print it, save it, and hold it to its budgets."""
+"""What every command does with its result: print it, save it, and hold it to its budgets."""
 
-import sys
+import os
+import traceback
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..reports.output import encodable
-from ..reports.profile import SUFFIXES, Profile, load, suffix_of
-from ..results import devices
+from ..reports import listing, models, outlook
+from ..reports.columns import COLUMNS
+from ..reports.listing import Listing
+from ..reports.output import check_writable
+from ..reports.profile import (
+    SUFFIXES,
+    TABLE_SUFFIXES,
+    Profile,
+    load,
+    path_for_rank,
+    suffix_of,
+    unmasked,
+)
+from ..reports.selection import Selection
+from ..results import devices, names
+from ..results.devices import Peaks
 from . import budgets
-from .parser import OVER_BUDGET
+from .console import Console, one_line
+from .hardware import Hardware
+from .parser import BAD_INPUT, OVER_BUDGET
 
 _SELECTION = ("by", "depth", "sort", "columns", "phase", "match", "fold", "convention")
 
 
-def say(message: str) -> None:
-    print(encodable(f"patchprof: {message}", sys.stderr), file=sys.stderr, flush=True)
-
-
 class Outputs:
-    """Made before the work starts, so that a bad flag is refused at once."""
+    """Made before the work starts, so that a bad flag or path is refused at once.
 
-    def __init__(self, options: Namespace, suffixes: Sequence[str] = SUFFIXES) -> None:
+    After that, no output that fails stops another. The methods return an exit status.
+    """
+
+    def __init__(
+        self,
+        options: Namespace,
+        console: Console,
+        suffixes: Sequence[str] = SUFFIXES,
+        rank: int | None = None,
+    ) -> None:
         given = {key: value for key, value in vars(options).items() if value is not None}
+        self.console, self._shows_tracebacks = console, options.traceback
         self.selection: dict[str, Any] = {key: given[key] for key in _SELECTION if key in given}
-        self.selection["device"] = self.device = _device(given)
-        self.convention = options.convention
-        self.paths = [Path(path).absolute() for path in options.output]  # a script may chdir
+        if suffixes is SUFFIXES:
+            _check_selection(Selection(**self.selection))
+        self.hardware = Hardware(given)
+        self._skips_masked = given.get("skip_masked", False)
+        self._paper = {"paper": True} if given.get("paper") else {}
+        self.convention = given.get("convention", "all")
+        # The paths are absolute, since a script may change its folder.
+        self.paths = [Path(os.path.expanduser(path)).absolute() for path in options.output]
+        if rank is not None:
+            paths = self.paths or [Path("patchprof.json").absolute()]
+            self.paths = [path_for_rank(path, rank) for path in paths]
         for path in self.paths:
             suffix_of(path, suffixes)
+            check_writable(path)
         self.limits = {
             name: given[f"max_{name}"] for name in budgets.FIGURES if f"max_{name}" in given
         }
@@ -38,33 +71,104 @@ class Outputs:
         if not self.baseline and any(limit.times_baseline for limit in self.limits.values()):
             raise ValueError("a limit on growth needs a saved profile to grow from: add --baseline")
 
-    def deliver(self, profile: Profile, *, quiet: bool = False) -> int:
-        """Returns the exit status. JSON is written first, so that no bad option loses the run."""
-        for path in sorted(self.paths, key=lambda path: path.suffix.lower() != ".json"):
-            if path.suffix.lower() == ".json":
-                profile.save(path)
-            elif path.suffix.lower() == ".html":
-                profile.save(path, convention=self.convention, device=self.device)
-            else:
-                profile.save(path, **self.selection)
-        if not quiet:
-            profile.show(**self.selection)
-        return self.judge(profile)
+    @classmethod
+    def of_table(cls, options: Namespace, console: Console) -> "Outputs":
+        """For a result that is one table, and not a profile."""
+        unused = ("by", "depth", "sort", "phase", "match")
+        if flag := next((key for key in unused if vars(options).get(key) is not None), None):
+            raise ValueError(f"--{flag} is for the report of one profile, and this is a table")
+        return cls(options, console, listing.SUFFIXES)
 
-    def judge(self, profile: Profile) -> int:
-        breaches = budgets.breaches(profile, self.limits, self.baseline, self.convention)
-        sys.stdout.flush()
-        for breach in breaches:
-            say(breach)
-        return OVER_BUDGET if breaches else 0
+    def view(self, profile: Profile) -> Profile:
+        """The profile as it is shown and judged."""
+        return unmasked(profile) if self._skips_masked else profile
+
+    def deliver(self, profile: Profile, *, quiet: bool = False, is_fresh: bool = True) -> int:
+        """`is_fresh`: the profile exists nowhere else, so it is shown even if an option fails."""
+        status = self.save(partial(self._save_profile, profile))
+        report = partial(profile.report, color=self.console.out.wants_color)
+        if not quiet and self.show(lambda: report(**self._options_for(profile)) + "\n"):
+            status = BAD_INPUT
+            if is_fresh:
+                self.show(lambda: report() + "\n")
+        return max(status, self.judge(profile))
+
+    def deliver_models(self, profiles: Mapping[str, Profile]) -> int:
+        shown = {name: self.view(profile) for name, profile in profiles.items()}
+        columns = self.selection.get("columns")
+        table = models.table(shown, convention=self.convention, columns=columns)
+        status = self.deliver_table(partial(_with_estimates, table, list(shown.values())))
+        return max(status, *(self.judge(profile, name) for name, profile in profiles.items()))
+
+    def deliver_table(self, make: Callable[[str | Peaks | None], Listing]) -> int:
+        """`make` gives the table for a device. If that fails, the table has no estimates."""
+        made: list[Listing] = []
+        status = self.attempt(lambda: made.append(make(self.hardware.device())))
+        table = made[0] if made else make(None)
+        saved = self.save(lambda path: table.save(path, **self._paper))
+        return max(status, saved, self.show(lambda: table.report() + "\n"))
+
+    def save(self, write: Callable[[Path], None]) -> int:
+        """JSON is written first, since every other output can be made from it."""
+        paths = sorted(self.paths, key=lambda path: path.suffix.lower() != ".json")
+        return max((self.attempt(partial(write, path)) for path in paths), default=0)
+
+    def show(self, report: Callable[[], str]) -> int:
+        return self.attempt(lambda: self.console.out.write(report()))
+
+    def judge(self, profile: Profile, name: str = "") -> int:
+        """`name` tells the profile apart from others that are held to the same limits."""
+        found: list[str] = []
+
+        def check() -> None:
+            baseline = self.baseline and self.view(self.baseline)
+            found.extend(
+                budgets.breaches(self.view(profile), self.limits, baseline, self.convention)
+            )
+
+        status = self.attempt(check) if self.limits else 0
+        for breach in found:
+            self.console.say(f"{name}: {breach}" if name else breach)
+        return OVER_BUDGET if found else status
+
+    def attempt(self, action: Callable[[], object]) -> int:
+        try:
+            action()
+        except Exception as error:
+            self.console.say(one_line(error))
+            if self._shows_tracebacks:
+                self.console.say("".join(traceback.format_exception(error)))
+            return BAD_INPUT
+        return 0
+
+    def _options_for(self, profile: Profile) -> dict[str, Any]:
+        device = self.hardware.device(profile)
+        return {**self.selection, "device": device, "skip_masked": self._skips_masked}
+
+    def _save_profile(self, profile: Profile, path: Path) -> None:
+        suffix = path.suffix.lower()
+        options = {} if suffix == ".json" else self._options_for(profile)
+        if suffix == ".html":
+            options = {key: options[key] for key in ("convention", "device", "skip_masked")}
+        profile.save(path, **options, **(self._paper if suffix in TABLE_SUFFIXES else {}))
 
 
-def _device(given: dict[str, Any]) -> str | devices.Peaks | None:
-    if not given.keys() & {"peak_flops", "bandwidth", "capacity"}:
-        name = given.get("hardware")
-        if name is not None:
-            devices.check_device(name)
-        return name
-    if "hardware" in given or "peak_flops" not in given:
-        raise ValueError("give either --hardware, or --peak-flops with --bandwidth and --capacity")
-    return devices.Peaks(given["peak_flops"], given.get("bandwidth"), given.get("capacity"))
+def _with_estimates(table: Listing, profiles: list[Profile], device: str | Peaks | None) -> Listing:
+    if device is None:
+        return table
+    peaks = [devices.peaks_for(profile, device) for profile in profiles]
+    lines = [
+        {**line, **outlook.figures(profile, own)}
+        for line, profile, own in zip(table.lines, profiles, peaks, strict=True)
+    ]
+    legend = dict.fromkeys(sentence for own in peaks for sentence in outlook.legend(own))
+    columns = {**table.columns, **outlook.COLUMNS}
+    return replace(table, columns=columns, lines=lines, notes=[*legend, *table.notes])
+
+
+def _check_selection(selection: Selection) -> None:
+    """Which columns a profile has is known only later, but a misspelt one is known now."""
+    if selection.sort is not None:
+        names.check("sort column", selection.sort, COLUMNS)
+    for key in str(selection.columns).split(",") if selection.columns else ():
+        names.check("column", key.strip(), COLUMNS)

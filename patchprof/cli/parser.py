@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from .. import __version__
-from ..results import units
+from ..results import amounts
 from ..results.records import CONVENTIONS, PHASES
 from ..results.rows import MAKERS
 from . import budgets
@@ -48,7 +48,8 @@ def _steps(text: str) -> tuple[int, int]:
     return first, last
 
 
-_quantity = _explaining(units.parse_quantity)
+def _amount(unit: str) -> Callable[[str], int]:
+    return _explaining(lambda text: amounts.parse_quantity(text, unit=unit))
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -62,7 +63,7 @@ def build_parser() -> argparse.ArgumentParser:
     for name, purpose, add_own in (
         ("model", "size a model from its name or code, without its weights", _model),
         ("run", "profile an unmodified script, and pass on its exit status", _run),
-        ("show", "report a saved profile, or merge those of several ranks", _show),
+        ("show", "report a saved profile, merge those of ranks, or list those of models", _show),
         ("diff", "compare two saved profiles", _diff),
     ):
         command = commands.add_parser(name, help=purpose, description=purpose.capitalize() + ".")
@@ -76,8 +77,9 @@ def build_parser() -> argparse.ArgumentParser:
 def _model(add: Any) -> None:
     add(
         "spec",
+        nargs="+",
         help="hf:FOLDER (or a hub name), torchvision:NAME, timm:NAME, package.module:factory or"
-        " file.py:factory",
+        " file.py:factory; several make one table",
     )
     add(
         "--input",
@@ -89,12 +91,11 @@ def _model(add: Any) -> None:
     sizes = {"type": _explaining(_sizes), "metavar": "N[,N...]"}
     add("--batch", **sizes, help="the batch size (default: 1); several make a sweep")
     add("--seq", **sizes, help="the sequence length (default: 128); several make a sweep")
-    add("--dtype", help="the weights' type, such as bfloat16 (default: the model's own)")
+    add("--image", metavar="HxW", help="the image in a vision-language prompt, as 448x448, or none")
     add("--device", help="run for real on this torch device, and time it")
     add("--repeat", type=int, metavar="N", help="with --device, also time N unprofiled runs")
     add("--decode", action="store_true", help="a prefill of --seq tokens, then one decode step")
     add("--train", action="store_true", help="a training step: forward, backward and optimizer")
-    add("--optimizer", help="adamw (the default), adam, adafactor, sgd, momentum or none")
     add(
         "--checkpointing",
         nargs="?",
@@ -102,6 +103,28 @@ def _model(add: Any) -> None:
         default=False,
         metavar="reentrant",
         help="recompute each block's activations in backward",
+    )
+    add("--gpus", type=int, metavar="N", help="size one rank of this many (default: --tp)")
+    add("--shard", help="how ranks share the training: ddp, zero1, zero2, or fsdp (also zero3)")
+    add(
+        "--tp",
+        type=int,
+        metavar="N",
+        help="split each layer over this many GPUs, by the model's own plan",
+    )
+    _weights(add)
+
+
+def _weights(add: Any) -> None:
+    add("--dtype", help="the weights' type, such as bfloat16 (default: the model's own)")
+    add(
+        "--precision",
+        help="bf16-mixed or fp16-mixed, with float32 master weights; or pure bf16, fp16 or fp32",
+    )
+    add("--quantize", metavar="FORMAT", help="store the weights as nf4, int8, fp8 or mxfp4")
+    add(
+        "--optimizer",
+        help="adamw (the default), adamw-fused, adamw-8bit, adam, adafactor, sgd, momentum or none",
     )
     add("--lora", type=int, metavar="RANK", help="train only adapters of this rank (needs peft)")
     add(
@@ -127,6 +150,7 @@ def _run(add: Any) -> None:
 
 def _show(add: Any) -> None:
     add("files", nargs="+", metavar="FILE", help="a profile that was saved as .json")
+    add("--table", action="store_true", help="give each file a row, even if they could be ranks")
 
 
 def _diff(add: Any) -> None:
@@ -155,10 +179,30 @@ def _add_report_flags(command: argparse.ArgumentParser, is_diff: bool) -> None:
     add("--phase", choices=PHASES, help="count only this phase")
     add("--match", metavar="TEXT", help="only names or types with this text, or fitting this glob")
     add("--no-fold", dest="fold", action="store_const", const=False, help="list repeated blocks")
-    add("--hardware", metavar="NAME", help="estimate for this device, such as H100 or A100:tf32")
-    add("--peak-flops", type=_quantity, metavar="RATE", help="or for one with this FLOP/s, as 312T")
-    add("--bandwidth", type=_quantity, metavar="RATE", help="and these bytes a second, as 2039G")
-    add("--capacity", type=_quantity, metavar="SIZE", help="and this memory, as 80GB")
+    add("--skip-masked", action="store_true", help="leave out the pairs that attention masks")
+    add("--paper", action="store_true", help="in tables, one unit a column, and booktabs in LaTeX")
+    _add_hardware_flags(command)
+
+
+def _add_hardware_flags(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument_group("hardware").add_argument
+    add(
+        "--hardware",
+        metavar="NAME",
+        help="estimate for this device, such as H100 or A100:tf32; measure finds this machine's"
+        " peaks, and measure:cpu those of one torch device",
+    )
+    rate = {"type": _amount("bytes a second"), "metavar": "RATE"}
+    add(
+        "--peak-flops",
+        type=_amount("FLOP/s"),
+        metavar="RATE",
+        help="or for one with this FLOP/s, as 312T",
+    )
+    add("--bandwidth", **rate, help="and these bytes a second, as 2039G")
+    add("--capacity", type=_amount("bytes"), metavar="SIZE", help="and this memory, as 80GB")
+    add("--link", **rate, help="the bytes a second that a device sends inside its host, as 450G")
+    add("--network", **rate, help="the bytes a second that a device sends to other hosts, as 50G")
 
 
 def _add_budget_flags(command: argparse.ArgumentParser, is_diff: bool) -> None:

@@ -1,95 +1,117 @@
 """``patchprof run``: a script as Python would run it, with a profile around the chosen steps."""
 
-import importlib.util
 import os
-import runpy
-import sys
-import traceback
 from argparse import Namespace
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
-from pathlib import Path
+from functools import partial
+from typing import Any
 
-from ..api import recording
-from ..capture.calibration import calibrate
-from ..capture.recorder import Recorder
-from ..reports.profile import TRACE_SUFFIX, Profile, path_for_rank
+from ..reports.profile import TRACE_SUFFIX, Profile
+from .console import Console
 from .elsewhere import Elsewhere
-from .outputs import Outputs, say
+from .imports import AfterTorch, Shadowed
+from .outputs import Outputs
 from .parser import BAD_INPUT
-from .steps import StepWatcher
+from .script import INTERRUPTED, Script
 
 
-def run_script(options: Namespace) -> int:
-    command = options.script[1:] if options.script[:1] == ["--"] else options.script
-    _check_script(command, options.is_module)
-    outputs = Outputs(options)
+class ScriptInterrupt(KeyboardInterrupt):
+    """Ctrl-C ended the script, which has printed its traceback already."""
+
+
+def run_script(options: Namespace, console: Console) -> int:
     rank = int(os.environ["RANK"]) if {"RANK", "WORLD_SIZE"} <= os.environ.keys() else None
-    wants_trace = any(path.name.endswith(TRACE_SUFFIX) for path in outputs.paths)
-    if rank is not None:
-        paths = outputs.paths or [Path("patchprof.json").absolute()]
-        outputs.paths = [path_for_rank(path, rank) for path in paths]
-    memory = options.memory or "memory" in outputs.limits
-    made: list[Profile] = []
-    process, elsewhere = os.getpid(), Elsewhere()
-    with ExitStack() as cleanup, ExitStack() as live:
-
-        def start() -> None:
-            extras = {"memory": memory, "trace": wants_trace, "calls": options.by == "call"}
-            made.append(live.enter_context(recording(Recorder({}, every_thread=True, **extras))))
-
-        if options.steps:
-            calibrate(Recorder)  # which it would not do under the watcher's hooks
-            steps = cleanup.enter_context(StepWatcher(options.steps, start, live.close))
-        else:
-            start()
-        status = _execute(command, options.is_module)
-    if os.getpid() != process:  # the script forked, and its child has come to the end
-        return status
-    if not made:
-        say(f"nothing was profiled: the script ran {steps.done} steps, not {steps.first}")
-        return status or BAD_INPUT
-    notes = [steps.describe()] if options.steps else []
-    notes += elsewhere.notes()
-    if status:
-        notes.append(f"the script ended with status {status}, so this may be part of its work")
-    result = replace(made[0], rank=rank, notes=(*made[0].notes, *notes))
-    try:
-        verdict = outputs.deliver(result, quiet=bool(rank))
-    except (OSError, ValueError) as error:  # the run may have been long, so its numbers are shown
-        result.show()
-        say(str(error))
-        verdict = BAD_INPUT
+    outputs = Outputs(options, console, rank=rank)
+    command = options.script[1:] if options.script[:1] == ["--"] else options.script
+    script = Script(command, options.is_module)
+    session = _Session(options, outputs, rank, Shadowed(script.folder))
+    with AfterTorch(session.begin):
+        status = script.run()
+    verdict = session.end(status)
+    if script.was_interrupted and status == INTERRUPTED:
+        raise ScriptInterrupt
     return status or verdict
 
 
-def _check_script(command: list[str], is_module: bool) -> None:
-    if not command:
-        raise ValueError("name the script to run, as in: patchprof run train.py --epochs 1")
-    sys.path[0] = os.getcwd() if is_module else str(Path(command[0]).resolve().parent)
-    if is_module and importlib.util.find_spec(command[0].partition(".")[0]) is None:
-        raise ValueError(f"there is no module {command[0]!r}")
-    if not is_module and not os.path.exists(command[0]):
-        raise ValueError(f"there is no script {command[0]}; for a module, add -m")
+class _Session:
+    """The profile of one script. It is delivered once, as soon as it is complete.
 
+    All but `end` are called from inside the script, so nothing here raises.
+    """
 
-def _execute(command: list[str], is_module: bool) -> int:
-    """The exit status that Python would give."""
-    sys.argv = list(command)
-    try:
-        if is_module:
-            runpy.run_module(command[0], run_name="__main__", alter_sys=True)
-        else:
-            runpy.run_path(command[0], run_name="__main__")
-    except SystemExit as exit:
-        if exit.code is None or isinstance(exit.code, int):
-            return exit.code or 0
-        print(exit.code, file=sys.stderr)
-        return 1
-    except BaseException as error:
-        frames = error.__traceback__
-        while frames and frames.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
-            frames = frames.tb_next
-        traceback.print_exception(type(error), error, frames)
-        return 130 if isinstance(error, KeyboardInterrupt) else 1
-    return 0
+    def __init__(
+        self, options: Namespace, outputs: Outputs, rank: int | None, shadowed: Shadowed
+    ) -> None:
+        self._options, self._outputs, self._rank, self._shadowed = options, outputs, rank, shadowed
+        self._process, self._elsewhere = os.getpid(), Elsewhere()
+        self._watching, self._recording = ExitStack(), ExitStack()
+        self._steps: Any = None
+        self._profile: Profile | None = None
+        self._has_begun = self._is_delivered = False
+        self._status = 0
+
+    def begin(self) -> None:
+        self._has_begun = True
+        self._attempt(self._watch_steps if self._options.steps else self._record)
+
+    def end(self, script_status: int) -> int:
+        """Returns the exit status for a script that gave none."""
+        if not (self._has_begun or self._options.steps):  # it never imported torch
+            self.begin()
+        notes = [f"the script ended with status {script_status}, so this may be part of its work"]
+        self._finish(*self._elsewhere.threads(), *notes * bool(script_status))
+        self._watching.close()
+        if self._is_forked() or self._profile is not None or self._status:
+            return self._status
+        done = self._steps.done if self._steps else 0
+        self._outputs.console.say(
+            f"nothing was profiled: the script ran {done} steps, not {self._options.steps[0]}"
+        )
+        return BAD_INPUT
+
+    def _watch_steps(self) -> None:
+        from ..capture import calibrate
+        from .steps import StepWatcher
+
+        calibrate()  # which it would not do under the watcher's hooks
+        watcher = StepWatcher(
+            self._options.steps, lambda: self._attempt(self._record), self._finish
+        )
+        self._steps = self._watching.enter_context(watcher)
+
+    def _record(self) -> None:
+        from ..api import recording
+        from ..capture import Recorder
+
+        recorder = Recorder(
+            {},
+            every_thread=True,
+            memory=self._options.memory or "memory" in self._outputs.limits,
+            trace=any(path.name.lower().endswith(TRACE_SUFFIX) for path in self._outputs.paths),
+            calls=self._options.by == "call",
+        )
+        self._profile = self._recording.enter_context(recording(recorder))
+
+    def _finish(self, *notes: str) -> None:
+        """The script may be killed at any time after its chosen steps, so this does not wait."""
+        if self._profile is not None and not self._is_delivered:
+            self._is_delivered = True
+            self._attempt(partial(self._deliver, self._profile, notes))
+
+    def _deliver(self, profile: Profile, last_notes: tuple[str, ...]) -> None:
+        self._recording.close()
+        steps = [self._steps.describe()] if self._steps else []
+        notes = (*profile.notes, *steps, *self._elsewhere.processes(), *last_notes)
+        result = replace(profile, rank=self._rank, notes=notes)
+        self._status = self._outputs.deliver(result, quiet=bool(self._rank))
+
+    def _attempt(self, action: Callable[[], None]) -> None:
+        if not self._is_forked():
+            with self._shadowed.standard():
+                self._status = self._outputs.attempt(action) or self._status
+
+    def _is_forked(self) -> bool:
+        """A child's counts are not the script's, and its outputs would replace them."""
+        return os.getpid() != self._process

@@ -6,12 +6,14 @@ The reports are imported as they are used, which keeps the start of a profile qu
 import os
 import sys
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..results import devices, names, roofline, units
+from ..results import devices, estimate, names, roofline, units
 from ..results.devices import Peaks
 from ..results.measurements import Measurements
+from ..results.totals import without_masked
 from .output import emit, encodable, wants_color, write_whole
 
 TABLE_SUFFIXES = {".csv": "csv", ".md": "markdown", ".rst": "rst", ".tex": "latex"}
@@ -34,6 +36,7 @@ class Profile(Measurements):
         convention: str = "all",
         fold: bool = True,
         device: str | Peaks | None = None,
+        skip_masked: bool = False,
         color: bool = False,
     ) -> str:
         """The text report. Unless `depth` or `match` is given, it fits one screen.
@@ -48,30 +51,42 @@ class Profile(Measurements):
             convention: what the FLOPs include.
             fold: show repeated blocks as one line.
             device: add roofline estimates for this device.
+            skip_masked: leave out the pairs that attention's masks hide.
             color: use terminal colours.
         """
         from .selection import Selection
         from .text import render
 
         selection = Selection(by, depth, sort, columns, phase, match, convention, fold, device)
-        return render(self, selection, color)
+        return render(unmasked(self) if skip_masked else self, selection, color)
 
     def show(self, **options: Any) -> None:
         """Print `report`, in colour if the output is a terminal."""
         emit(self.report(**{"color": wants_color(sys.stdout), **options}) + "\n")
 
-    def table(self, format: str = "markdown", **options: Any) -> str:
-        """Every row as "markdown", "rst", "latex" or "csv", with the options of `report`."""
+    def table(self, format: str = "markdown", *, skip_masked: bool = False, **options: Any) -> str:
+        """Every row as "markdown", "rst", "latex" or "csv", with the options of `report`.
+
+        With ``paper=True``, each column has one unit, which its title names, and LaTeX uses
+        booktabs.
+        """
         from .selection import Selection
         from .tables import render
 
-        return render(self, format, Selection(**{"fold": False, **options}))
+        shown = unmasked(self) if skip_masked else self
+        return render(shown, format, Selection(**{"fold": False, **options}))
 
-    def html(self, *, convention: str = "all", device: str | Peaks | None = None) -> str:
+    def html(
+        self,
+        *,
+        convention: str = "all",
+        device: str | Peaks | None = None,
+        skip_masked: bool = False,
+    ) -> str:
         """One page that needs no network."""
         from .html import render
 
-        return render(self, convention, device)
+        return render(unmasked(self) if skip_masked else self, convention, device)
 
     def save(self, path: str | os.PathLike[str], **options: Any) -> None:
         """Write the format that the suffix names. `options` go to `report`, `table` or `html`."""
@@ -104,16 +119,33 @@ class Profile(Measurements):
         *,
         seconds: float | None = None,
         recompute: bool = False,
+        skip_masked: bool = False,
     ) -> float:
-        """The share of a device's peak that the matmul FLOPs reach. With `recompute`, the HFU.
+        """The share of the devices' peak that the matmul FLOPs reach. With `recompute`, the HFU.
 
+        Each precision is rated at its own peak, and every device that did the work adds its peak.
         `seconds` is the time that the same work takes unprofiled; the default is this profile's.
+        `skip_masked` leaves out the pairs that attention's masks hide.
         """
-        peaks = devices.peaks_for(self, device)
+        peaks = roofline.peaks_of_each_device(self, device)
         seconds = self.seconds() if seconds is None else seconds
         if seconds is None or not seconds > 0:
             raise ValueError(f"MFU needs a time above zero, not {seconds}; give seconds=...")
-        return roofline.utilization(self, peaks, seconds, recompute)
+        work = self._work(None, None, None, skip_masked=skip_masked)
+        return roofline.utilization(work, peaks, seconds, recompute)
+
+    def estimated_seconds(self, device: str | Peaks | None = None, **efficiencies: float) -> float:
+        """An estimate of the time that this work is likely to take on a device.
+
+        The roofline gives the least time; this allows for real kernels and for communication.
+
+        Args:
+            device: a name such as "H100", or its `Peaks`. The default is the profile's own.
+            efficiencies: values to use instead of the usual ones, for any of ``matmul``,
+                ``attention``, ``memory``, ``link``, ``overlap``, ``launch`` and ``hop``.
+        """
+        peaks = devices.peaks_for(self, device)
+        return estimate.likely_time(self, peaks, estimate.Efficiencies.of(efficiencies)).seconds
 
     def __str__(self) -> str:
         return encodable(self.report())
@@ -136,6 +168,14 @@ class Profile(Measurements):
                 "a profile is filled in when its with block ends; read it after that"
             )
         raise AttributeError(f"a Profile has no attribute {name!r}")
+
+
+def unmasked(profile: Profile) -> Profile:
+    """The profile of kernels that skip attention's masked pairs."""
+    profile.macs(skip_masked=True)  # which warns of, or refuses, masks that are not known
+    rows = (row._replace(work=tuple(map(without_masked, row.work))) for row in profile.modules)
+    note = "attention's masked pairs are left out" + ", except by call" * bool(profile.calls)
+    return replace(profile, modules=tuple(rows), notes=(*profile.notes, note))
 
 
 def suffix_of(path: str | os.PathLike[str], known: Sequence[str]) -> str:
@@ -166,7 +206,10 @@ def as_profile(source: Profile | str | os.PathLike[str]) -> Profile:
 
 
 def merge(profiles: Iterable[Profile | str | os.PathLike[str]]) -> Profile:
-    """One profile from those of several ranks. Files are read one at a time."""
+    """One profile from those of several ranks. Files are read one at a time.
+
+    Profiles of different models are refused, unless each has its rank, as pipeline stages do.
+    """
     from ..results.merging import merged_fields
 
     if isinstance(profiles, str | os.PathLike | Profile):

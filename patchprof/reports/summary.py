@@ -1,9 +1,12 @@
 """The facts at the head of a report, in words."""
 
-from ..results import roofline, units
+from statistics import mean, pstdev
+
+from ..results import units
 from ..results.devices import Peaks
 from ..results.measurements import Measurements
 from ..results.records import MODULE, PHASES
+from . import outlook
 
 
 def title(profile: Measurements) -> str:
@@ -35,8 +38,54 @@ def phases(profile: Measurements) -> list[str]:
 
 
 def facts(profile: Measurements, peaks: Peaks | None, phase: str | None = None) -> list[str]:
-    found = [_generation(profile), _memory(profile), _collectives(profile), _ranks(profile)]
-    return list(filter(None, [*found, _estimate(profile, peaks, phase) if peaks else ""]))
+    tellers = _setup, _timing, _batches, _generation, _memory, _peaks, _collectives, _ranks
+    found = [tell(profile) for tell in tellers]
+    return list(filter(None, found + (outlook.sentences(profile, peaks, phase) if peaks else [])))
+
+
+def _setup(profile: Measurements) -> str:
+    """What a sizing chose for a training step, or for several GPUs or quantised weights."""
+    setup, extras = profile.setup, profile.extras
+    gpus, tp = extras.get("gpus", 1), extras.get("tp", 1)
+    if setup.get("task") != "train" and "quantize" not in setup and gpus == 1:
+        return ""
+    parts = [
+        setup.get("precision"),
+        "quantize" in setup and f"weights in {setup['quantize']}",
+        "lora" in extras and f"LoRA of rank {extras['lora']}",
+        setup.get("optimizer", "none") != "none" and setup["optimizer"],
+        "checkpointing" in setup and f"{setup['checkpointing']} checkpointing",
+        setup.get("shard"),
+        tp > 1 and f"tensor parallel over {tp}",
+    ]
+    whose = f" The figures are for one of {gpus:,} GPUs." if gpus > 1 else ""
+    return f"Set-up: {', '.join(part for part in parts if part)}.{whose}"
+
+
+def _timing(profile: Measurements) -> str:
+    if (timing := profile.timing) is None:
+        return ""
+    median, low, high = map(units.duration, (timing.median, timing.low, timing.high))
+    parts = [f"{median}, the median of {timing.runs} unprofiled runs (half took {low} to {high})"]
+    for amount, name in ((timing.samples, "samples"), (timing.tokens, "tokens")):
+        if amount and timing.median:
+            parts.append(f"{units.count(amount / timing.median)} {name}/s")
+    if timing.idle_seconds is not None:
+        idle = units.share(timing.idle_seconds, timing.median)
+        parts.append(f"the device is idle for {units.duration(timing.idle_seconds)} ({idle})")
+    return f"Time: {'; '.join(parts)}. The step ran {timing.step_calls} times in all."
+
+
+def _batches(profile: Measurements) -> str:
+    if len(macs := profile.batch_macs) < 2:
+        return ""
+    usual, spread, least, most = map(units.count, (mean(macs), pstdev(macs), min(macs), max(macs)))
+    if min(macs) == max(macs):
+        return f"Batches: each of {len(macs):,} takes {usual} MACs."
+    return (
+        f"Batches: the mean of {len(macs):,} is {usual} MACs, with a standard deviation of"
+        f" {spread}, from {least} to {most}."
+    )
 
 
 def _generation(profile: Measurements) -> str:
@@ -56,11 +105,18 @@ def _memory(profile: Measurements) -> str:
         "buffers": memory.buffers,
         "gradients": memory.gradients,
         "optimizer": memory.optimizer_state,
-        "activations": memory.saved,
+        "saved": memory.saved,
         "peak": memory.peak,
+        "the allocator's own peak": profile.allocator_peak_bytes,
     }
     listed = ", ".join(f"{name} {units.size(size)}" for name, size in parts.items() if size)
     return f"Memory: {listed}." if listed else ""
+
+
+def _peaks(profile: Measurements) -> str:
+    peaks = {place: size for place, size in profile.peak_bytes_by_device.items() if size}
+    listed = ", ".join(f"{place} {units.size(size)}" for place, size in sorted(peaks.items()))
+    return f"Peak by device: {listed}." if len(peaks) > 1 else ""
 
 
 def _collectives(profile: Measurements) -> str:
@@ -83,17 +139,3 @@ def _ranks(profile: Measurements) -> str:
         f"Ranks: {len(profile.ranks):,}; work is their sum, time and memory the worst one's."
         f" Imbalance over the mean: {', '.join(parts)}."
     )
-
-
-def _estimate(profile: Measurements, peaks: Peaks, phase: str | None) -> str:
-    parts = []
-    if peaks.bandwidth:
-        least = roofline.least_seconds(profile, peaks, phase) / max(len(profile.ranks), 1)
-        bound = roofline.bound(profile.flops(phase=phase), profile.bytes_moved(phase=phase), peaks)
-        parts.append(f"at least {units.duration(least)}" + (f", {bound}-bound" if bound else ""))
-    if peaks.memory and profile.peak_bytes is not None:
-        verdict = "fits" if profile.peak_bytes <= peaks.memory else "does not fit"
-        parts.append(f"the peak {verdict} in {units.count(peaks.memory)}B")
-        if profile.peak_bytes <= peaks.memory < profile.extras.get("prefill_peak_bytes", 0):
-            parts[-1] += ", but that of a prefill in one piece does not"
-    return f"Estimate for {peaks.name}: {'; '.join(parts)}." if parts else ""

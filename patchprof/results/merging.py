@@ -4,8 +4,12 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from .measurements import Measurements
-from .records import Operator, Rank, Row, Weight, Work
+from .records import MODULE, Operator, Rank, Row, Weight, Work
 from .totals import combined, kind_of, parents_of
+
+
+class NotRanksError(ValueError):
+    """The profiles cannot be those of one job's ranks."""
 
 
 def _keep_largest(largest: dict[str, Any], figures: dict[str, Any]) -> None:
@@ -56,9 +60,13 @@ class _Merge:
         self.ranks: dict[int, Rank] = {}
         self.weights = 0
         self.has_details = True
+        self.devices: dict[str, str] = {}
+        self.models: set[int] = set()  # the hashes of their modules and sizes
+        self.all_have_ranks = True
         self.texts: dict[str, dict[str, None]] = {"torch_version": {}, "device": {}, "notes": {}}
 
     def add(self, profile: Measurements) -> None:
+        self._check_same_job(profile)
         self._add_ranks(profile)
         self.has_details &= profile.has_details
         keys: dict[int, int] = {}  # each rank numbers its own weights
@@ -83,8 +91,22 @@ class _Merge:
         self.texts["device"][profile.device] = None
         self.texts["notes"].update(dict.fromkeys(profile.notes))
 
+    def _check_same_job(self, profile: Measurements) -> None:
+        """Ranks may hold different modules, as pipeline stages do, but then each has its number."""
+        modules = (row for row in profile.modules if row.role == MODULE)
+        held = ((row.name, row.type, *(w.whole for w in row.weights)) for row in modules)
+        self.models.add(hash(frozenset(held)))
+        self.all_have_ranks &= profile.rank is not None or bool(profile.ranks)
+        if len(self.models) > 1 and not self.all_have_ranks:
+            raise NotRanksError(
+                "these profiles hold different models and are not numbered as ranks, so they are"
+                " not added up; to see what changed, use patchprof diff or patchprof.compare"
+            )
+
     def _add_ranks(self, profile: Measurements) -> None:
         number = len(self.ranks) if profile.rank is None else profile.rank
+        label = "" if profile.ranks else f" of rank {number}"
+        self.devices |= {place + label: name for place, name in profile.devices.items()}
         totals = profile.macs(), profile.flops(), profile.params(local=True), profile.seconds()
         for rank in profile.ranks or [Rank(number, *totals, profile.peak_bytes)]:
             if self.ranks.setdefault(rank.rank, rank) is not rank:
@@ -119,5 +141,6 @@ def merged_fields(profiles: Iterable[Measurements]) -> dict[str, Any]:
         "notes": tuple(merge.texts["notes"]),
         "rank": None,
         "ranks": ranks,
+        "devices": merge.devices,
         "has_details": merge.has_details,
     }

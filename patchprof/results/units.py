@@ -1,14 +1,10 @@
-"""Numbers as people read and type them."""
+"""Numbers as people read them."""
 
-import re
-from decimal import Decimal
+from .amounts import parse_quantity as parse_quantity
 
 _PREFIXES = {"": 1, "K": 10**3, "M": 10**6, "G": 10**9, "T": 10**12, "P": 10**15, "E": 10**18}
 _BINARY = {"B": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30, "TiB": 2**40, "PiB": 2**50}
 _TIMES = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1}
-_QUANTITY = re.compile(
-    r"(\d+\.?\d*|\.\d+)(?:e([+-]?\d{1,2}))?\s*(?:([KMGTPE])(i)?)?(B|FLOPs?|MACs?)?", re.IGNORECASE
-)
 
 
 def _scaled(value: float, units: dict[str, int] | dict[str, float]) -> str:
@@ -40,17 +36,3 @@ def share(part: float, whole: float) -> str:
 
 def shape(sizes: tuple[int, ...]) -> str:
     return "x".join(map(str, sizes)) or "scalar"
-
-
-def parse_quantity(text: str, *, bare_b: int = 1) -> int:
-    """Read ``4.2G``, ``1e9`` or ``16GiB``. `bare_b` is what ``7B`` means: bytes, or billions."""
-    match = _QUANTITY.fullmatch(text.strip().replace(",", "").replace("_", ""))
-    if not match:
-        raise ValueError(f"{text!r} is not a quantity; write it like 4.2G, 1e9 or 16GiB")
-    digits, exponent, prefix, binary, unit = (group or "" for group in match.groups())
-    scale = _PREFIXES[prefix.upper()]
-    if binary:
-        scale = 1024 ** list(_PREFIXES).index(prefix.upper())
-    elif unit.upper() == "B" and not prefix:
-        scale = bare_b
-    return int(Decimal(digits).scaleb(int(exponent or 0)) * scale)

@@ -46,9 +46,21 @@ def test_a_sweep_is_one_table_with_estimates(cli):
     assert status == 0 and "least time (est.)" in out
 
 
+def test_several_models_are_one_table_and_one_that_fails_spares_the_rest(cli):
+    specs = "nets.py:narrow nets.py:absent nets.py:wide"
+    status, out, err = cli(f"model {specs} --input 1x8 --hardware H100 -o t.csv -o t.tex")
+    rows = list(csv.DictReader(Path("t.csv").read_text().splitlines()))
+    assert [(row["model"], row["macs"]) for row in rows] == [("narrow", "40"), ("wide", "60")]
+    assert status == 2 and err.startswith("patchprof: absent is left out: unknown factory")
+    assert "fits (est.)" in out and r"\toprule" in Path("t.tex").read_text()
+
+
 @pytest.mark.parametrize(
     "arguments, cause",
     [
+        ("nets.py:narrow nets.py:wide", "--input"),
+        ("nets.py:narrow nets.py:wide --input 1x8 --depth 1", "this is a table"),
+        ("nets.py:narrow --input 1x8 --link 1G", "add --hardware"),
         ("resnet50", "torchvision:NAME"),
         ("nets.py:narow", "'narrow'"),
         ("missing.py:net", "no file missing.py"),

@@ -120,3 +120,43 @@ def test_work_in_a_child_process_is_flagged_and_passes_no_budget(cli):
     )
     status, out, err = cli("run --max-flops 1T child.py")
     assert status == 3 and "other processes" in out and "no work was seen" in err
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+@pytest.mark.parametrize("command", ["run {} script.py", "model nets.py:narrow --input 1x8 {}"])
+def test_a_failed_output_spares_the_others(cli, command):
+    Path("full.json").symlink_to("/dev/full")
+    status, out, err = cli(command.format("-o full.json -o good.json -o good.md"))
+    assert status == 2 and "Sequential: 46 parameters" in out
+    assert err.endswith("full.json: cannot write: No space left on device\n")
+    assert patchprof.load("good.json").params() == 46 and Path("good.md").exists()
+
+
+def test_an_option_that_fails_late_loses_nothing(cli):
+    status, out, err = cli("run --match absent -o p.json script.py")
+    assert status == 2 and "nothing matches" in err and "Sequential: 46 parameters" in out
+    assert patchprof.load("p.json").macs() == 10 * ROW
+
+
+@pytest.mark.parametrize(
+    "flags, cause",
+    [
+        ("-o script.py/p.json", "Not a directory"),
+        ("-o folder.json", "Is a directory"),
+        ("--sort flpos", "'flops'"),
+        ("--columns macs,nonsense", "unknown column"),
+    ],
+)
+def test_what_would_fail_at_the_end_is_refused_at_the_start(cli, flags, cause):
+    Path("folder.json").mkdir()
+    status, out, err = cli(f"run {flags} script.py")
+    assert (status, out) == (2, "") and cause in err
+
+
+def test_a_script_may_replace_its_stdout_and_change_its_folder(cli, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", sys.stdout)
+    Path("moves.py").write_text(
+        "import io, os, sys\nsys.stdout = io.StringIO()\nos.mkdir('new')\nos.chdir('new')\n"
+    )
+    assert "No model" in cli("run -o new/p.json moves.py").out
+    assert Path("p.json").exists()

@@ -26,11 +26,13 @@ def test_merges_can_be_merged():
     assert patchprof.merge(halves) == patchprof.merge(parts)
 
 
-def test_ranks_may_hold_different_modules():
+def test_ranks_may_hold_different_modules_if_they_are_numbered():
     stages = [run(torch.nn.ModuleDict({name: square()})[name], torch.ones(8)) for name in "ab"]
     with patchprof.profile({"last": (layer := square())}) as last:
         layer(torch.ones(8))
-    merged = patchprof.merge([*stages, last])
+    with pytest.raises(ValueError, match="different models.*diff"):
+        patchprof.merge([*stages, last])
+    merged = patchprof.merge(replace(p, rank=n) for n, p in enumerate([*stages, last]))
     assert (merged.macs(""), merged.macs("last"), merged.params()) == (128, 64, 2 * 72)
 
 

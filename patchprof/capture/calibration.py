@@ -1,5 +1,0 @@
-from .recorder import calibrate as _calibrate
-
-
-def calibrate(_: object) -> None:
-    _calibrate()

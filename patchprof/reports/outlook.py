@@ -1,0 +1,116 @@
+"""What a profile's work would take on a device: its time, and whether it fits."""
+
+from contextlib import suppress
+from typing import Any
+
+from ..results import estimate, fitting, roofline, units
+from ..results.devices import Peaks
+from ..results.measurements import Measurements
+from .columns import Column
+
+_FITS = {fitting.FITS: True, fitting.TIGHT: fitting.TIGHT, fitting.DOES_NOT_FIT: False}
+_NEGLIGIBLE = 0.005  # a share that rounds to 0%
+COLUMNS = {
+    "least_seconds": Column("least time (est.)", units.duration),
+    "estimated_seconds": Column("likely time (est.)", units.duration),
+    "fits": Column("fits (est.)", lambda fits: {True: "yes", False: "no"}.get(fits, fits)),
+}
+
+
+def figures(profile: Measurements, peaks: Peaks) -> dict[str, Any]:
+    """The values of `COLUMNS`, as far as the device's limits are known."""
+    found: dict[str, Any] = {}
+    if peaks.bandwidth:
+        found["least_seconds"] = roofline.least_seconds(profile, peaks) / _sharers(profile)
+        with suppress(ValueError):  # its links are not known
+            found["estimated_seconds"] = estimate.likely_time(profile, peaks).seconds
+    if peaks.memory and profile.peak_bytes is not None:
+        peak = max(profile.peak_bytes, profile.extras.get("prefill_peak_bytes", 0))
+        found["fits"] = _FITS[fitting.verdict(peak, peaks.memory)]
+    return found
+
+
+def legend(peaks: Peaks) -> list[str]:
+    """What a table with `COLUMNS` says of them."""
+    return [f"Estimates are for {peaks.name}.", *([room(peaks.memory)] if peaks.memory else [])]
+
+
+def room(memory: int) -> str:
+    return (
+        f"What fits in {units.size(memory)} leaves {fitting.room(memory)}; what is tight does not."
+    )
+
+
+def sentences(profile: Measurements, peaks: Peaks, phase: str | None) -> list[str]:
+    parts = _times(profile, peaks, phase) if peaks.bandwidth else []
+    timed = [f"Estimate for {peaks.name}: {'; '.join(parts)}."] if parts else []
+    if not peaks.memory or profile.peak_bytes is None:
+        return timed
+    where = "Estimate" if timed else f"Estimate for {peaks.name},"
+    said = _verdict(profile, profile.peak_bytes, peaks.memory)
+    return [*timed, f"{where} of memory: {said}.{_mixed_precision(profile, peaks.memory)}"]
+
+
+def _sharers(profile: Measurements) -> int:
+    return len(roofline.device_names(profile))
+
+
+def _times(profile: Measurements, peaks: Peaks, phase: str | None) -> list[str]:
+    arithmetic, traffic = roofline.least_split(profile, peaks, phase)
+    if not (least := arithmetic + traffic):
+        return []
+    split = f"{arithmetic / least:.0%} in arithmetic and {traffic / least:.0%} in memory traffic"
+    if min(arithmetic, traffic) < _NEGLIGIBLE * least:
+        split = "compute-bound" if arithmetic > traffic else "memory-bound"
+    parts = [f"at least {units.duration(least / _sharers(profile))}, {split}"]
+    with suppress(ValueError):  # its links are not known
+        likely = estimate.likely_time(profile, peaks, phase=phase)
+        waits = ((likely.communication, "communication"), (likely.host, "the host"))
+        waiting = " and ".join(
+            f"{seconds / likely.seconds:.0%} waiting for {what}"
+            for seconds, what in waits
+            if seconds >= _NEGLIGIBLE * likely.seconds
+        )
+        parts.append(f"likely {units.duration(likely.seconds)}" + f", {waiting}" * bool(waiting))
+    return parts
+
+
+def _verdict(profile: Measurements, peak: int, memory: int) -> str:
+    size, room = units.size(memory), fitting.room(memory)
+    verdict = fitting.verdict(peak, memory)
+    said = {
+        fitting.FITS: f"the peak fits in {size}, leaving {room}",
+        fitting.TIGHT: f"the peak is tight in {size}, since it does not leave {room}",
+        fitting.DOES_NOT_FIT: f"the peak does not fit in {size}",
+    }[verdict]
+    prefill = fitting.verdict(max(peak, profile.extras.get("prefill_peak_bytes", 0)), memory)
+    if prefill != verdict:
+        outcome = "is tight" if prefill == fitting.TIGHT else "does not fit"
+        said += f", but that of a prefill in one piece {outcome}"
+    held = profile.memory()
+    kept = {
+        "weights": held.trainable + held.frozen,
+        "gradients": held.gradients or 0,
+        "optimizer": held.optimizer_state or 0,
+    }
+    if params := profile.params(local=True):
+        *others, last = [name for name, amount in kept.items() if amount] or ["weights"]
+        listed = f"{', '.join(others)} and {last}" if others else last
+        said += f"; {listed} take {sum(kept.values()) / params:.3g} bytes a parameter"
+    return said
+
+
+def _mixed_precision(profile: Measurements, memory: int) -> str:
+    """Few train in pure 16 bits, so a verdict for that alone would mislead."""
+    held, setup = profile.memory(), profile.setup
+    is_pure = setup.get("task") == "train" and setup.get("precision") in ("bf16", "fp16")
+    if not is_pure or "lora" in profile.extras:
+        return ""
+    state = (held.optimizer_state or 0) * (1 if "8bit" in setup.get("optimizer", "") else 2)
+    needed = held.frozen + 2 * (held.trainable + (held.gradients or 0)) + state
+    alone = ", which alone does not fit" if needed > memory else " before any activation"
+    return (
+        f" That is pure 16-bit training: mixed precision (--precision {setup['precision']}-mixed)"
+        f" would need {needed / profile.params(local=True):.3g} bytes a parameter,"
+        f" {units.size(needed)}{alone}."
+    )
