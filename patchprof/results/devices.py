@@ -123,7 +123,7 @@ def peaks_at(device: str | Peaks, macs: Mapping[str, float]) -> Peaks:
     """
     check_device(device)
     if isinstance(device, Peaks):
-        return replace(device, flops=_blend(device, macs)) if device.rates else device
+        return _blended(device, macs) if device.rates else device
     given, _, forced = device.lower().partition(":")
     name = _NAMES[_key(given)]
     sheet, macs = DEVICES[name], {forced: 1} if forced else macs
@@ -146,11 +146,14 @@ def peaks_at(device: str | Peaks, macs: Mapping[str, float]) -> Peaks:
         sheet.host.size,
         {} if forced else rates,
     )
-    return replace(peaks, flops=_blend(peaks, macs))
+    return peaks if forced else _blended(peaks, macs)
 
 
-def _blend(peaks: Peaks, macs: Mapping[str, float]) -> float:
+def _blended(peaks: Peaks, macs: Mapping[str, float]) -> Peaks:
+    """A precision with no rate of its own keeps the one that `flops` had."""
     rates = {precision: peaks.rates.get(precision, peaks.flops) for precision in macs}
-    if len(set(rates.values())) == 1:  # exactly, with no rounding from the division below
-        return next(iter(rates.values()))
-    return sum(macs.values()) / sum(macs[precision] / rates[precision] for precision in macs)
+    flops, *others = set(rates.values())
+    if others:  # a single rate stays exact, with no rounding from this division
+        flops = sum(macs.values()) / sum(macs[precision] / rates[precision] for precision in macs)
+    known = {precision: rate for precision, rate in rates.items() if precision in PRECISIONS}
+    return replace(peaks, flops=flops, rates={**peaks.rates, **known})

@@ -47,7 +47,7 @@ def twice_fused(module, x):
 def test_an_unknown_operator_is_listed_with_its_calls_and_the_way_to_price_it():
     p = profile_of(twice_fused)
     assert (p.uncounted, p.macs()) == ({NAME: 2}, 0)
-    assert f"{NAME} x2, in Custom: it has no rule" in str(p)
+    assert f"{NAME} x2: it has no rule" in str(p)
     assert "@patchprof.rule" in str(p)
 
 

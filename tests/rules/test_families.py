@@ -10,9 +10,11 @@ from torch import nn, ones
 from torch.nn.attention.flex_attention import flex_attention
 
 import patchprof
-from patchprof.rules.lookup import builtin_rule
+from patchprof.rules.lookup import builtin_rule, operator_name, overloads
+from patchprof.rules.registry import RULES
 
 IMAGE = 2 * 4 * 6 * 6
+PLACES = torch.tensor([0, 2, 2])
 image = lambda: torch.randn(2, 4, 6, 6)  # noqa: E731
 
 
@@ -57,6 +59,17 @@ CASES = {
     "running": (lambda: nn.InstanceNorm2d(4, track_running_stats=True).eval()(image()), (IMAGE, 0)),
     "loss": (lambda: F.mse_loss(image(), image()), (3 * IMAGE, 0)),
     "distance": (lambda: torch.cdist(ones(3, 4), ones(5, 4), p=1), (3 * 60, 0)),
+    "euclidean": (lambda: torch.cdist(ones(3, 4), ones(5, 4)), product(60, 3 * 15)),
+    "many distances": (lambda: torch.cdist(ones(30, 4), ones(2, 5, 4)), product(1200, 3 * 300)),
+    "own distances": (lambda: F.pdist(ones(4, 5)), product(30, 3 * 6)),
+    "broadcast distance": (lambda: torch.dist(ones(3, 1), ones(4)), (2 * 12, 0)),
+    "bag": (lambda: F.embedding_bag(PLACES[None], ones(5, 4), mode="sum"), (12, 0)),
+    "weighted bag": (
+        lambda: F.embedding_bag(
+            PLACES[None], ones(5, 4), mode="sum", per_sample_weights=ones(1, 3)
+        ),
+        (24, 0),
+    ),
     "fft": (lambda: torch.fft.fft(ones(3, 16, dtype=torch.cfloat)), (3 * 5 * 16 * 4, 0)),
     "cholesky": (lambda: torch.linalg.cholesky(torch.eye(6)), (6**3 // 3, 0)),
     "solve": (lambda: torch.linalg.solve(torch.eye(6), ones(6, 2)), (144 + 2 * 2 * 36, 0)),
@@ -82,6 +95,45 @@ def test_a_sparse_product_counts_stored_entries_and_a_pruned_one_does_not(layout
     assert run(lambda: pruned @ dense).macs() == 36 * 5
 
 
+MASK = torch.tensor([True, False, True, True])
+
+
+@pytest.mark.parametrize(
+    "index",
+    [
+        (PLACES,),
+        (PLACES[:, None], PLACES),
+        (None, PLACES),
+        (MASK,),
+        (MASK[:, None] & MASK,),
+        (PLACES[:, None], MASK),
+        (PLACES, torch.arange(4) == 1),
+    ],
+)
+def test_a_broadcast_value_is_added_at_each_place(index):
+    x = torch.zeros(4, 4, 5)
+    p = run(torch.ops.aten.index_put_, x, list(index), torch.tensor(1.0), True)
+    assert p.flops() == x.sum() > 0
+
+
+def test_a_bag_reads_its_rows_and_not_its_table():
+    p = run(nn.EmbeddingBag(1000, 64), torch.arange(50)[None])
+    assert p.bytes_moved() == pytest.approx(4 * 64 * (50 + 1), rel=0.05)
+
+
+needs_grouped_mm = pytest.mark.skipif(not hasattr(F, "grouped_mm"), reason="torch lacks it")
+
+
+@needs_grouped_mm
+@pytest.mark.parametrize("device, used", [("cpu", 2), ("meta", 8)])
+def test_only_the_experts_that_get_rows_are_read(device, used):
+    x, experts = (ones(s, dtype=torch.bfloat16, device=device) for s in ((8, 16), (32, 16, 16)))
+    offsets = torch.tensor([0, 3, 3] + [8] * 29, dtype=torch.int32, device=device)
+    p = run(F.grouped_mm, x, experts, offs=offsets)
+    assert p.bytes_moved() == 2 * x.nbytes + offsets.nbytes + used * experts[0].nbytes
+
+
+@needs_grouped_mm
 def test_grouped_products_stop_at_the_last_offset():
     x = ones(32, 16, dtype=torch.bfloat16, requires_grad=True)
     experts = ones(3, 16, 8, dtype=torch.bfloat16, requires_grad=True)
@@ -141,6 +193,19 @@ def test_pricing_reads_no_values():
         for d in ("cpu", "meta")
     ]
     assert profiles[0].macs() == profiles[1].macs() > 0
+
+
+def test_no_price_rests_on_the_reduction_tag():
+    """torch 2.6 has none."""
+    tag, tagged = getattr(torch.Tag, "reduction", None), set()
+    if tag is None:
+        pytest.skip("torch has no such tag")
+    for schema in torch._C._jit_get_all_schemas():
+        name = operator_name(schema.name)
+        kernels = [op for op in overloads(name) if tag in op.tags and "::" not in name]
+        if any(not op.has_kernel_for_dispatch_key("CompositeImplicitAutograd") for op in kernels):
+            tagged.add(name)
+    assert len(tagged) > 15 and tagged <= RULES.keys()
 
 
 def test_no_arithmetic_is_called_free():

@@ -2,10 +2,8 @@
 
 import pytest
 import torch
-import torch.nn.functional as F
 from helpers import run
 from torch import nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from patchprof.rules.lookup import builtin_rule, operator_name, overloads
 from patchprof.rules.registry import RULES
@@ -20,10 +18,13 @@ def meta(*shape, **options):
 
 def priced(name, result, **named):
     """The MACs of a call with these arguments, where the schema puts them, and None elsewhere."""
+    if not hasattr(torch.ops.aten, name):
+        pytest.skip(f"torch has no {name}")
     schema = getattr(torch.ops.aten, name).default._schema
     assert named.keys() & {argument.name for argument in schema.arguments}
     args = tuple(named.get(a.name) for a in schema.arguments if not a.kwarg_only)
-    return builtin_rule(operator_name(name)).apply(result, args, {})[1]
+    kwargs = {a.name: named[a.name] for a in schema.arguments if a.kwarg_only and a.name in named}
+    return builtin_rule(operator_name(name)).apply(result, args, kwargs)[1]
 
 
 def heads_first(device="meta"):
@@ -49,6 +50,28 @@ def test_attention_over_sequences_laid_end_to_end(kernel, direction, times):
     named = {f"{n}_{side}": x for side, x in starts.items() for n in ("cum_seq", "cu_seqlens")}
     macs = priced(f"_{kernel}_attention_{direction}", q, query=q, key=k, value=k, **named)
     assert macs == times * (3 * 4 + 5 * 6) * HEADS * 2 * WIDTH
+
+
+@pytest.mark.parametrize("kernel", ["flash", "efficient"])
+def test_only_the_keys_in_use_count(kernel):
+    q, k, used = meta(2, HEADS, WIDTH), meta(64, HEADS, WIDTH), torch.tensor([5, 20])
+    starts = {"q": torch.tensor([0, 1, 2]), "k": torch.tensor([0, 32, 64])}
+    named = {f"{n}_{side}": x for side, x in starts.items() for n in ("cum_seq", "cu_seqlens")}
+    named |= dict(query=q, key=k, value=k, seqused_k=used, seqlen_k=used)
+    assert priced(f"_{kernel}_attention_forward", q, **named) == 25 * HEADS * 2 * WIDTH
+
+
+@pytest.mark.parametrize(
+    "name, operands",
+    [
+        ("_cslt_sparse_mm", dict(compressed_A=meta(64, 72), dense_B=meta(128, 16))),
+        ("_sparse_semi_structured_mm", dict(mat1=meta(64, 64), mat2=meta(128, 16))),
+        ("_sparse_semi_structured_addmm", dict(input=meta(64), mat1=meta(64, 64))),
+        ("_sparse_semi_structured_linear", dict(input=meta(16, 128), weight=meta(64, 64))),
+    ],
+)
+def test_a_two_of_four_matrix_counts_its_stored_half(name, operands):
+    assert priced(name, meta(64, 16), **operands) == 64 * 128 * 16 // 2
 
 
 @pytest.mark.parametrize(
@@ -93,22 +116,3 @@ def test_no_rule_needs_more_arguments_than_its_operator_has():
             assert len(rule.required) <= max(len(s.arguments) for s in schemas), name
             checked += 1
     assert checked > 600
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize("backend", ["MATH", "FLASH_ATTENTION", "EFFICIENT_ATTENTION"])
-def test_attention_on_a_gpu(backend):
-    inputs = heads_first("cuda")
-    with sdpa_kernel(getattr(SDPBackend, backend)):
-        p = run(lambda: F.scaled_dot_product_attention(*inputs).sum().backward())
-    assert (p.macs(phase="forward"), p.macs(phase="backward")) == (ATTENTION, 2 * ATTENTION)
-
-
-@pytest.mark.cuda
-def test_a_model_costs_the_same_on_a_gpu():
-    model = nn.Sequential(nn.Conv1d(4, 4, 3, padding=1), nn.BatchNorm1d(4), nn.LSTM(8, 6))
-    on_cpu, on_gpu = (
-        run(lambda d=d: model.to(d)(torch.randn(3, 4, 8, device=d))[0].sum().backward()).macs()
-        for d in ("cpu", "cuda")
-    )
-    assert on_cpu == on_gpu

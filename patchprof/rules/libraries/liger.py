@@ -9,8 +9,10 @@ from torch import Tensor
 
 from .. import traffic
 from ..matmul import contraction
-from ..registry import Counts, twice
+from ..registry import Counts, prices, twice
 from .launchers import launches
+
+_KERNELS = "triton::liger_kernel.ops."
 
 
 def _place(function: str, method: str) -> str:
@@ -53,17 +55,15 @@ def _in_place(result: Any, args: tuple[Any, ...], read: int) -> int:
 
 
 # The losses multiply with torch's operators, so only their Triton kernels need prices.
-@launches("liger_kernel.ops.cross_entropy:liger_cross_entropy_kernel", "loss", is_triton=True)
-def cross_entropy(grid: Any, X_ptr: Tensor, *, HAS_GRADIENTS: bool = True) -> Counts:
-    """One a logit, and one more where it works out the gradient too"""
-    return (1 + bool(HAS_GRADIENTS)) * X_ptr.numel(), 0
+@prices(f"{_KERNELS}cross_entropy.liger_cross_entropy_kernel", "loss", estimate=_in_place)
+def cross_entropy(grid: Any, X_ptr: Tensor) -> Counts:
+    """2 a logit: it works out the gradient too"""
+    return 2 * X_ptr.numel(), 0
 
 
-@launches(
-    "liger_kernel.ops.utils:element_mul_kernel"
-    " liger_kernel.ops.cross_entropy:rowwise_element_mul_kernel",
+@prices(
+    f"{_KERNELS}utils.element_mul_kernel {_KERNELS}cross_entropy.rowwise_element_mul_kernel",
     "elementwise",
-    is_triton=True,
     estimate=_in_place,
 )
 def scale_gradient(grid: Any, X_ptr: Tensor) -> Counts:
