@@ -1,6 +1,6 @@
 """Sizing very large models, and each of transformers' architectures, from their configs.
 
-python benchmarks/sizing.py [experts] [peak] [fifth] [architectures]
+python benchmarks/sizing.py [experts] [peak] [measured] [fifth] [architectures]
 """
 
 import logging
@@ -14,7 +14,7 @@ from targets import Targets, timed
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
-from architectures import PUBLISHED, tracked_peak
+from architectures import PUBLISHED, fine_tuning_peak, tracked_peak
 
 import patchprof
 
@@ -45,6 +45,19 @@ def peak(targets):
     theirs = tracked_peak(PUBLISHED["llama-3-8b"], 2048)
     name = f"8B step's peak, {ours / 2**30:.2f} GiB against MemTracker's {theirs / 2**30:.2f}"
     targets.at_most(f"{name}: difference", abs(ours / theirs - 1), 0.05)
+
+
+def measured(targets):
+    """Beside the allocated peaks in FitCheck's archive, from a Tesla T4."""
+    for name, batch, rank, quantize, theirs in (
+        ("qwen2.5-1.5b", 2, 32, None, 7405.8),
+        ("qwen2.5-1.5b", 2, 32, "nf4", 6838.5),
+        ("mistral-7b-v0.3", 1, 16, "nf4", 6190.6),
+    ):
+        with tempfile.TemporaryDirectory() as folder:
+            ours = fine_tuning_peak(name, Path(folder), batch, rank, quantize)
+        label = f"{name}, {quantize or 'fp16'}: {ours:,.1f} MiB against {theirs:,}: difference"
+        targets.at_most(label, abs(ours / theirs - 1), 0.02)
 
 
 def outcome(model_type):
@@ -93,4 +106,4 @@ def architectures(targets):
 
 
 if __name__ == "__main__":
-    sys.exit(Targets().run([experts, peak, fifth, architectures], __doc__))
+    sys.exit(Targets().run([experts, peak, measured, fifth, architectures], __doc__))

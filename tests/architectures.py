@@ -1,9 +1,13 @@
 """Small versions of transformers' architectures, and the published shapes of some large ones."""
 
+import json
+
 import torch
 import transformers
 from torch._subclasses import FakeTensorMode
 from torch.distributed._tools.mem_tracker import MemTracker
+
+import patchprof
 
 _ENCODER = dict(hidden_size=32, intermediate_size=48, num_hidden_layers=2, num_attention_heads=4)
 _TEXT = _ENCODER | dict(vocab_size=128, pad_token_id=0, bos_token_id=1, eos_token_id=2)
@@ -56,6 +60,15 @@ PUBLISHED = {
         num_attention_heads=64,
         **_LLAMA_3,
     ),
+    "qwen2.5-1.5b": transformers.Qwen2Config(
+        hidden_size=1536,
+        intermediate_size=8960,
+        num_hidden_layers=28,
+        num_attention_heads=12,
+        num_key_value_heads=2,
+        tie_word_embeddings=True,
+    ),
+    "mistral-7b-v0.3": transformers.MistralConfig(vocab_size=32768, sliding_window=None),
     "mixtral-8x7b": transformers.MixtralConfig(),
     "mixtral-8x22b": transformers.MixtralConfig(
         hidden_size=6144,
@@ -65,6 +78,15 @@ PUBLISHED = {
         vocab_size=32768,
     ),
 }
+
+
+def fine_tuning_peak(name, folder, batch, rank, quantize):
+    """MiB, for the step that FitCheck measured."""
+    settings = PUBLISHED[name].to_dict() | {"attn_implementation": "eager"}
+    (folder / "config.json").write_text(json.dumps(settings))
+    step = dict(train=True, batch=batch, seq=1024, dtype="fp16", checkpointing=True)
+    adapters = dict(lora=rank, lora_targets=["q_proj", "k_proj", "v_proj", "o_proj"])
+    return patchprof.size(f"hf:{folder}", quantize=quantize, **step, **adapters).peak_bytes / 2**20
 
 
 def tracked_peak(config, tokens):

@@ -10,7 +10,7 @@ from torch.nn import Module
 from torch.nn.parameter import is_lazy
 
 from ..api import check_model
-from . import huggingface, quantization, specs, training
+from . import fused_attention, huggingface, quantization, specs, training
 from .request import SHORT_NAMES, ImpossibleError, Request
 
 
@@ -29,7 +29,10 @@ def build(source: specs.Source, device: torch.device) -> Module:
     with torch.device(device):
         model = source.build()
         check_model(model)
-        return (_copy_on(device, model) if source.is_shared else model.to(device)).eval()
+        model = _copy_on(device, model) if source.is_shared else model.to(device)
+    if device.type != "cuda" and fused_attention.is_asked_for(getattr(model, "config", None)):
+        fused_attention.install(model)
+    return model.eval()
 
 
 def set_up(model: Module, request: Request, device: torch.device) -> Built:
@@ -40,7 +43,7 @@ def set_up(model: Module, request: Request, device: torch.device) -> Built:
         with torch.device(device):
             training.add_adapters(model, request.lora, request.lora_targets)
     if scheme and scheme.is_bitsandbytes and request.train:
-        model.float()  # as peft's prepare_model_for_kbit_training does
+        Module.float(model)  # as peft's prepare_model_for_kbit_training does
     if request.checkpointing:
         training.enable_checkpointing(model, reentrant=request.checkpointing == "reentrant")
     if request.train and huggingface.turn_off_layer_drop(model):
@@ -82,7 +85,7 @@ def _set_dtype(model: Module, request: Request, is_quantized: bool) -> torch.dty
     elif is_quantized and not dtype and huggingface.lacks_dtype(model):
         dtype = torch.bfloat16  # as transformers loads such a model
     if dtype:
-        model.to(dtype)
+        Module.to(model, dtype)  # diffusers' own warns of lost accuracy
     floating = (weight.dtype for weight in model.parameters() if weight.is_floating_point())
     return dtype or next(floating, torch.float32)
 

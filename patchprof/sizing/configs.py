@@ -2,8 +2,8 @@
 
 import json
 import os
-import re
 from collections.abc import Callable
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ import torch
 from torch.nn import Module
 
 from ..extras import require
-from . import diffusion, huggingface
+from . import diffusion, fused_attention, huggingface
 
 # For a config that names no architecture, the first of these that fits it
 _HEADS = (
@@ -32,17 +32,24 @@ def builder(
     if layers:
         _keep_layers(config.get_text_config(), layers)
     config.architectures = config.architectures or []  # some auto classes iterate over it
-    if re.search("flash|flex", str(config._attn_implementation)):  # the same cost, on any device
-        config._attn_implementation = None
+    if not fused_attention.is_asked_for(config):
+        return _constructor(transformers, config, trust_remote_code)
+    config._attn_implementation = None
+    construct = _constructor(transformers, config, trust_remote_code)
+    return lambda: fused_attention.install(construct())
+
+
+def _constructor(transformers: Any, config: Any, trust_remote_code: bool) -> Callable[[], Module]:
+    """Each model gets its own config, since setting one up changes it."""
     for name in config.architectures:
         kind = getattr(transformers, name, None)
         if isinstance(config, getattr(kind, "config_class", None) or ()):
-            return lambda: kind._from_config(config)  # type: ignore[union-attr]
+            return lambda: kind._from_config(deepcopy(config))  # type: ignore[union-attr]
     heads = (getattr(transformers, f"AutoModelFor{head}") for head in _HEADS)
     remote = getattr(config, "auto_map", {}) if trust_remote_code else {}
     fitting = (h for h in heads if type(config) in h._model_mapping or h.__name__ in remote)
     auto = next(fitting, transformers.AutoModel)
-    return lambda: auto.from_config(config, trust_remote_code=trust_remote_code)
+    return lambda: auto.from_config(deepcopy(config), trust_remote_code=trust_remote_code)
 
 
 def _saved_settings(source: str) -> dict[str, Any] | None:

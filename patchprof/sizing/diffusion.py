@@ -34,24 +34,31 @@ def builder(settings: dict[str, Any]) -> Callable[[], Module]:
 def guesses(model: Any, batch: int, seq: int | None, sides: Any) -> Iterator[Guess]:
     """`seq` is the prompt's tokens, and `sides` the image's height and width in pixels."""
     config, accepted = model.config, parameters_of(model.forward)
-    is_denoiser = any(name.startswith("timestep") for name in accepted)
-    stated = _stated_sides(config)
-    shrink = _SHRINK if is_denoiser and _channels(config) != 3 else 1
-    height, width = (
-        [max(side // shrink, 1) for side in sides] if sides else stated or [_USUAL_LATENT] * 2
+    is_latent = "timestep" in accepted and _channels(config) != 3
+    given = sides and [max(side // (_SHRINK if is_latent else 1), 1) for side in sides]
+    height, width = given or _stated_sides(config) or [_USUAL_LATENT] * 2
+    stated_tokens = seq or config.get("max_text_seq_length")
+    tokens = stated_tokens or (
+        _T5_TOKENS if "Transformer" in type(model).__name__ else _CLIP_TOKENS
     )
-    notes = []
-    if shrink > 1 and sides:
-        notes.append(f"the autoencoder is taken to shrink each side {shrink} times")
-    if not (sides or stated):
-        notes.append(GUESSED_SIZE)
-    tokens = seq or (_T5_TOKENS if "Transformer" in type(model).__name__ else _CLIP_TOKENS)
-    for shape in _sample_shapes(config, accepted, height, width):
+    for shape, frames in _samples(config, accepted, height, width):
         made = {next(iter(accepted)): torch.randn(batch, *shape)}
-        made |= _conditions(config, made[next(iter(accepted))], tokens, (height, width))
-        if not seq and "encoder_hidden_states" in made.keys() & accepted:
-            notes = [*dict.fromkeys([*notes, "the prompt's length is a guess; set it with --seq"])]
-        yield Guess([Input.of(made[name], name) for name in made if name in accepted], tuple(notes))
+        made |= _conditions(config, accepted, batch, tokens) | _positions(
+            config, tokens, height, width
+        )
+        if "controlnet_cond" in accepted:
+            made["controlnet_cond"] = torch.randn(batch, 3, _SHRINK * height, _SHRINK * width)
+        made |= {"img_shapes": [[(1, height // 2, width // 2)]] * batch}
+        made |= {"num_frames": frames, "height": height, "width": width} if frames else {}
+        notes = {
+            f"the autoencoder is taken to shrink each side {_SHRINK} times": sides and is_latent,
+            GUESSED_SIZE: not (sides or _stated_sides(config)),
+            f"the video's {frames} latent frames are a guess; set them with --input": frames,
+            "the prompt's length is a guess; set it with --seq": not stated_tokens
+            and "encoder_hidden_states" in made.keys() & accepted,
+        }
+        inputs = [Input.of(made[name], name) for name in made if name in accepted]
+        yield Guess(inputs, tuple(note for note, applies in notes.items() if applies))
 
 
 def _stated_sides(config: Any) -> list[int] | None:
@@ -64,36 +71,37 @@ def _channels(config: Any) -> int:
     return config.get("in_channels") or 3
 
 
-def _sample_shapes(
-    config: Any, accepted: Any, height: int, width: int
-) -> Iterator[tuple[int, ...]]:
-    """An image, patches of 2x2 laid end to end, a video in either order, or a sound."""
-    channels, frames = _channels(config), config.get("num_frames") or _USUAL_FRAMES
+def _samples(config: Any, accepted: Any, height: int, width: int) -> Iterator[tuple[Any, int]]:
+    """Shapes and their frames: patches of 2x2 end to end, an image, a video, or a sound."""
+    channels = _channels(config)
+    pixel_frames, shrink = config.get("sample_frames"), config.get("temporal_compression_ratio")
+    frames = (pixel_frames - 1) // shrink + 1 if pixel_frames and shrink else _USUAL_FRAMES
     if "img_ids" in accepted or "img_shapes" in accepted:
-        yield height // 2 * (width // 2), channels
-    yield channels, height, width
-    yield channels, frames, height, width
-    yield frames, channels, height, width
-    yield channels, width
+        yield (height // 2 * (width // 2), channels), 0
+    yield (channels, height, width), 0
+    yield (channels, frames, height, width), frames
+    yield (frames, channels, height, width), frames
+    if "num_frames" in accepted:
+        yield (frames * height * width, channels), frames
+    yield (channels, width), 0
 
 
-def _conditions(config: Any, sample: Any, tokens: int, sides: tuple[int, int]) -> Arguments:
-    batch = len(sample)
+def _positions(config: Any, tokens: int, height: int, width: int) -> Arguments:
+    """Flux's places for each patch and each token of the prompt, which a batch shares."""
     axes = len(config.get("axes_dims_rope") or ())
-    made: Arguments = {
-        "timestep": torch.full((batch,), 500),
-        "img_ids": torch.zeros(sample.shape[1], axes),
-        "txt_ids": torch.zeros(tokens, axes),
-        "img_shapes": [[(1, sides[0] // 2, sides[1] // 2)]] * batch,
-        "controlnet_cond": torch.empty(batch, 3, *(_SHRINK * side for side in sides)).fill_(0.5),
-    }
+    patches = height // 2 * (width // 2)
+    return {"img_ids": torch.zeros(patches, axes), "txt_ids": torch.zeros(tokens, axes)}
+
+
+def _conditions(config: Any, accepted: Any, batch: int, tokens: int) -> Arguments:
+    made: Arguments = {"timestep": torch.full((batch,), 500)}
+    mask = accepted.get("encoder_attention_mask")
+    if mask and mask.default is mask.empty:
+        made[mask.name] = torch.ones(batch, tokens)
     widths = [config.get(key) for key in _TEXT_WIDTHS]
     if width := next(filter(None, widths), None):
         width = width if isinstance(width, int) else width[0]
         made["encoder_hidden_states"] = torch.randn(batch, tokens, width)
-        made["encoder_attention_mask"] = (
-            torch.ones(batch, tokens) if "text_embed_dim" in config else None
-        )
     if pooled := setting_in([config], ("pooled_projection_dim",)):
         made["pooled_projections"] = torch.randn(batch, pooled)
     if config.get("guidance_embeds"):
@@ -113,4 +121,4 @@ def _conditions(config: Any, sample: Any, tokens: int, sides: tuple[int, int]) -
     elif config.get("norm_type") == "ada_norm_single":
         added = {"resolution": torch.ones(batch, 2), "aspect_ratio": torch.ones(batch, 1)}
         made["added_cond_kwargs"] = added
-    return {name: value for name, value in made.items() if value is not None}
+    return made

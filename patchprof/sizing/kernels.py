@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..capture import count_as_run, unobserved
-from . import masks, pending_compat
+from . import pending_compat
 from .values import KnownValues
 
 
@@ -36,13 +36,15 @@ def _attention(
     **options: Any,
 ) -> Any:
     """No score matrix is kept, nor one for dropout."""
-    if not (query.dim() == key.dim() == 4 and len(query) == len(key)):
+    is_batched = query.dim() == key.dim() == 4 and len(query) == len(key)
+    if not is_batched or query.dtype == torch.float64:
         return NotImplemented
     bias = None
     if mask is not None:
         bias = mask if mask.is_floating_point() else _additive(mask, query.dtype)
-        masks.note_kept_share(values.rows_of(mask), mask, bias)
-        bias = bias.expand(*query.shape[:-1], key.shape[-2])
+        unobserved(values.masks.note_kept_share, mask, bias)
+        if bias.requires_grad:  # its gradient is made for every sample and head, then summed
+            bias = bias.expand(*query.shape[:-1], key.shape[-2])
     return pending_compat.efficient_attention(query, key, value, bias, is_causal)
 
 

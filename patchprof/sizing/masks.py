@@ -1,4 +1,4 @@
-"""The share of pairs that an attention mask keeps, for masks too large to hold."""
+"""The share of query-key pairs that a weightless attention mask keeps."""
 
 from collections.abc import Callable
 from fractions import Fraction
@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 
 from .. import compat
-from ..capture import unobserved
-from ..rules.masks import KEPT_SHARES
+from ..rules.masks import EVERYTHING, KEPT_SHARES, hidden_pairs
 from ..rules.tensors import tensors_in
 from .meta_kernels import map_tensors
 
@@ -26,15 +25,25 @@ _ELEMENTWISE = ("_to_copy", "where", "masked_fill", "tril", "triu", "bitwise_and
 _CONSTANTS = {"zeros": 0, "ones": 1, "full": None, "new_zeros": 0, "new_ones": 1, "new_full": None}
 
 
-class LargeMasks:
-    """How to work out any rows of a tensor that is too large to know whole.
+class Masks:
+    """Reads attention's masks, even those too large to hold.
 
-    Masks are made element by element from positions, so each row follows from small tensors.
+    Masks are made element by element from positions, so any row follows from small tensors.
     """
 
     def __init__(self, value_of: Callable[[Tensor], Tensor | None]) -> None:
         self._value_of = value_of
         self._recipes: WeakKeyDictionary[Any, tuple[Any, Rows]] = WeakKeyDictionary()
+        self._views_read: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+
+    def note_kept_share(self, mask: Tensor, bias: Tensor) -> None:
+        """Tell the attention rules what `mask`, and the `bias` that is made from it, keep."""
+        storage, view = mask.untyped_storage(), (mask.shape, _plane(mask))
+        is_new = self._views_read.get(storage) != view  # every layer gets the same mask
+        if is_new and mask.dim() > 1 and mask.numel() and (rows := self._rows_of(mask)):
+            KEPT_SHARES[storage], self._views_read[storage] = kept_share(rows, mask.shape[-2]), view
+        if storage in KEPT_SHARES:
+            KEPT_SHARES[bias.untyped_storage()] = KEPT_SHARES[storage]
 
     def follow(self, name: str, operator: Any, call: Any, outputs: list[Tensor]) -> None:
         result = outputs[0]
@@ -44,7 +53,7 @@ class LargeMasks:
         if rows and all(output is result for output in outputs):
             self._recipes[result.untyped_storage()] = _plane(result), rows
 
-    def rows_of(self, tensor: Tensor) -> Rows | None:
+    def _rows_of(self, tensor: Tensor) -> Rows | None:
         if (value := self._value_of(tensor)) is not None:
             is_broadcast = value.dim() < 2 or value.shape[-2] == 1
             return lambda start, stop: value if is_broadcast else value[..., start:stop, :]
@@ -59,7 +68,7 @@ class LargeMasks:
             return lambda start, stop: full((*shape[:-2], stop - start, shape[-1]))
         if name not in _ELEMENTWISE and torch.Tag.pointwise not in operator.tags:
             return None
-        sources = {id(tensor): self.rows_of(tensor) for tensor in tensors_in(call)}
+        sources = {id(tensor): self._rows_of(tensor) for tensor in tensors_in(call)}
         if None in sources.values():
             return None
         call = map_tensors(lambda tensor: sources[id(tensor)], call)  # so that no tensor is kept
@@ -80,14 +89,6 @@ def _plane(tensor: Tensor) -> Any:
     return tensor.shape[-2:], tensor.stride()[-2:], tensor.storage_offset()
 
 
-def note_kept_share(rows: Rows | None, mask: Tensor, bias: Tensor) -> None:
-    """Tell the attention rules what `mask`, and the `bias` that is made from it, keep."""
-    if rows and mask.dim() > 1 and mask.numel() and mask.untyped_storage() not in KEPT_SHARES:
-        KEPT_SHARES[mask.untyped_storage()] = unobserved(kept_share, rows, mask.shape[-2])
-    if (share := KEPT_SHARES.get(mask.untyped_storage())) is not None:
-        KEPT_SHARES[bias.untyped_storage()] = share
-
-
 def kept_share(rows: Rows, queries: int) -> Fraction:
     """Exact for a small mask. In a large one, rows that lie on a straight line are not read.
 
@@ -97,7 +98,8 @@ def kept_share(rows: Rows, queries: int) -> Fraction:
 
     @cache
     def kept(start: int, stop: int) -> int:
-        return int(_is_kept(rows(start, stop)).count_nonzero())
+        part = rows(start, stop).flatten()
+        return part.numel() - int(hidden_pairs(1, 1, part.numel(), EVERYTHING, part))
 
     def slope(start: int) -> int | None:
         is_inside = start >= 0 and start + _STRIDE < queries
@@ -115,7 +117,3 @@ def kept_share(rows: Rows, queries: int) -> Fraction:
 
     edges = pairwise([*range(0, queries, _STRIDE), queries])
     return Fraction(sum(block(start, stop) for start, stop in edges)) / (queries * width)
-
-
-def _is_kept(values: Tensor) -> Tensor:
-    return values > torch.finfo(values.dtype).min if values.is_floating_point() else values

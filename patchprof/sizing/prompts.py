@@ -3,6 +3,7 @@
 No rule fits every architecture, so these are guesses, likeliest first. The first that runs is used.
 """
 
+import re
 from collections.abc import Callable, Iterator
 from itertools import chain, islice
 from typing import Any
@@ -18,6 +19,7 @@ from .shapes import GUESSED_SIZE, Guess, Input
 USUAL_LENGTH = 128
 _PIXELS = ("pixel_values", "pixel_values_videos", "flattened_patches", "image_pixel_values")
 _SOUNDS = ("input_values", "input_features", "audio_mel", "audio_input_features")
+_MISMATCH = re.compile(r"do not match.*features:? (\d{1,5})\b")  # as transformers words it
 _TYPE_IDS = ("mm_token_type_ids", "token_type_ids")
 
 # Calls a method of the model, on arguments that are first moved to its device
@@ -88,25 +90,31 @@ class _Prompt:
         return next((one for one in ids if type(one) is int), None) if self.takes_text else None
 
     def counted(self, kind: str, ways: Iterator[Arguments]) -> Iterator[Medium]:
-        """The model's own encoder says how many places a medium takes."""
+        """Each way to give a medium, with the places that it takes in the prompt."""
+        for arguments in ways:
+            try:
+                places = 0 if self.token(kind) is None else self._places(kind, arguments)
+            except Exception as error:  # it may give the number. If not, the whole call fails too
+                found = _MISMATCH.search(str(error))
+                places = int(found[1]) if found else 0
+            yield arguments, places
+
+    def _places(self, kind: str, arguments: Arguments) -> int:
+        """The rows that the model's encoder makes. A model with no such method is given two."""
         owners = (self.model, self.model.base_model)
         encode = next(
             filter(None, (getattr(o, f"get_{kind}_features", None) for o in owners)), None
         )
-        for arguments in ways:
-            if self.token(kind) is None or encode is None:
-                yield arguments, 0
-                continue
-            names = list(media.parameters_of(encode))
-            wanted = {name: arguments[name] for name in names if name in arguments}
-            try:
-                output = self.call(encode, {names[0]: next(iter(arguments.values()))} | wanted)
-            except Exception:  # the whole model is tried too, and its error is the one to show
-                yield arguments, 0
-                continue
-            features = getattr(output, "pooler_output", None)
-            features = list(tensors_in(output))[:1] if features is None else tensors_in(features)
-            yield arguments, sum(part.shape[:-1].numel() for part in features)
+        if encode is None:
+            text = self._text({"image": 0, kind: 2})
+            self.call(self.model, arguments | {str(one.name): one.value for one in text})
+            return 2
+        names = list(media.parameters_of(encode))
+        wanted = {name: arguments[name] for name in names if name in arguments}
+        output = self.call(encode, {names[0]: next(iter(arguments.values()))} | wanted)
+        pooled = getattr(output, "pooler_output", None)
+        parts = islice(tensors_in(output), 1) if pooled is None else tensors_in(pooled)
+        return sum(part.shape[:-1].numel() for part in parts)
 
     def around(self, image: Medium, sound: Medium, is_guessed: bool) -> Iterator[Guess]:
         given = (image[0] if image else {}) | (sound[0] if sound else {})

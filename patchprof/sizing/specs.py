@@ -18,6 +18,7 @@ from . import configs, diffusion, prompts
 from .request import Request
 from .shapes import GUESSED_SIZE, Guess, Input
 
+_FLOW_SIDE = 512  # at which torchvision gives optical flow's cost; its presets name no size
 _FORMS = "hf:FOLDER, torchvision:NAME, timm:NAME, package.module:factory or file.py:factory"
 
 
@@ -75,7 +76,8 @@ def _torchvision(name: str) -> Source:
     family = builder.__module__.split(".")[2]
 
     def guesses(model: Any, request: Request, call: prompts.Caller) -> list[Guess]:
-        side = _published_side(model, next(iter(models.get_model_weights(name))))
+        weights = next(iter(models.get_model_weights(name)))
+        side = _FLOW_SIDE if family == "optical_flow" else _published_side(model, weights)
         sides = (side or 224,) * 2 if isinstance(side, int | None) else tuple(side)
         image = _image((3, *((16,) if family == "video" else ()), *sides), request)
         notes = () if side or request.image else (GUESSED_SIZE,)

@@ -15,6 +15,8 @@ def enable_checkpointing(model: Any, reentrant: bool) -> None:
     if getattr(model, "supports_gradient_checkpointing", False):
         newer = getattr(model, "activation_checkpointing_enable", None)
         (newer or model.gradient_checkpointing_enable)({"use_reentrant": reentrant})
+    elif hasattr(model, "enable_gradient_checkpointing") and not reentrant:  # diffusers
+        model.enable_gradient_checkpointing()
     elif hasattr(model, "set_grad_checkpointing") and not reentrant:
         model.set_grad_checkpointing()
     else:

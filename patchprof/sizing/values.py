@@ -52,7 +52,7 @@ class KnownValues(compat.OwnMode):
     def __init__(self) -> None:
         super().__init__()
         self._known: weakref.WeakKeyDictionary[Any, _Known] = weakref.WeakKeyDictionary()
-        self._large = masks.LargeMasks(self._value_if_known)
+        self.masks = masks.Masks(self._value_if_known)
         self._names: dict[int, str] = {}
         self.notes: dict[str, str] = {}
 
@@ -70,9 +70,6 @@ class KnownValues(compat.OwnMode):
         for tensor in tensors_in(tensors):
             if tensor.is_meta:
                 self._known.pop(tensor.untyped_storage(), None)
-
-    def rows_of(self, mask: Tensor) -> masks.Rows | None:
-        return unobserved(self._large.rows_of, mask)
 
     def __torch_dispatch__(
         self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -157,7 +154,7 @@ class KnownValues(compat.OwnMode):
             except (RuntimeError, IndexError):  # the CPU is stricter, or lacks the kernel
                 pass
         if not is_small:
-            self._large.follow(name, operator, call, outputs)
+            self.masks.follow(name, operator, call, outputs)
         self.forget(written)
         if name in ("topk", "argmax", "argmin", "max") and is_small and outputs and call[0][1:]:
             self._assume_even_choices(name, outputs[-1], *call[0])

@@ -3,6 +3,8 @@ import json
 import pytest
 
 import patchprof
+from patchprof.sizing.measure import run
+from patchprof.sizing.request import Request
 
 pytest.importorskip("transformers")
 
@@ -85,3 +87,55 @@ def test_a_decode_step_is_labelled_and_its_prefill_may_not_fit(tmp_path):
 def test_active_parameters(model_type, idle, tmp_path):
     p = sized(model_type, tmp_path, {})
     assert p.extras["active_params"] == p.params() - idle
+
+
+def saved(model_type, folder, changes, **extra):
+    """With settings that transformers would not save."""
+    (folder / "config.json").write_text(json.dumps(config(model_type, **changes).to_dict() | extra))
+    return f"hf:{folder}"
+
+
+@pytest.mark.parametrize(
+    "settings, bits",
+    [
+        ({"quant_method": "gptq", "bits": 4, "group_size": 16}, 4 + (16 + 4) / 16),
+        ({"quant_method": "awq", "bits": 4, "group_size": 32}, 4 + (16 + 4) / 32),
+        ({"quant_method": "fp8", "weight_block_size": [16, 16]}, 8 + 32 / 256),
+        ({"quant_method": "bitsandbytes", "load_in_4bit": True}, 4.5),
+        ({"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.mlp"]}, 16),
+    ],
+)
+def test_a_configs_quantization_sets_the_weights_size(settings, bits, tmp_path):
+    spec = saved("llama", tmp_path, {}, quantization_config=settings)
+    p = patchprof.size(spec, seq=4)
+    assert sum(p.memory("model.layers.0.mlp")[:2]) == 3 * 32 * 48 * bits / 8
+    assert sum(p.memory("lm_head")[:2]) == 2 * 32 * 128
+    with pytest.raises(ValueError, match="nothing to train.*--quantize none"):
+        patchprof.size(spec, train=True)
+
+
+def test_mxfp4_packs_the_experts_alone(tmp_path):
+    p = sized("gpt_oss", tmp_path, {}, quantize="mxfp4")
+    assert p.memory().frozen == 2 * 4 * 3 * 32 * 48 * 4.25 / 8
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "flex_attention", "flash_attention_2"])
+def test_a_sliding_window_hides_its_pairs(attention, tmp_path):
+    spec = saved("mistral", tmp_path, {"sliding_window": 10}, attn_implementation=attention)
+    p = patchprof.size(spec, seq=50)
+    hidden = 50**2 - sum(min(query + 1, 10) for query in range(50))
+    assert p.macs() - p.macs(skip_masked=True) == 2 * hidden * 2 * 32
+
+
+def test_flex_attention_holds_no_mask(tmp_path):
+    spec = saved("gemma2", tmp_path, {}, attn_implementation="flex_attention")
+    assert patchprof.size(spec, seq=6000).peak_bytes < 6000**2 / 2
+
+
+def test_the_planners_short_cuts(tmp_path):
+    spec = saved("gemma2", tmp_path, {"num_hidden_layers": 6})
+    p = run(spec, Request(layers=2, prefill=True, seq=16, batch=3))
+    assert p.macs("lm_head") == 3 * 32 * 128
+    assert p.extras["kv_cache_bytes"] == 2 * 2 * 3 * 16 * 16 * 4
+    pattern = [p.extras[key] for key in ("layers", "all_layers", "layer_period", "leading_layers")]
+    assert pattern == [2, 6, 2, 0]

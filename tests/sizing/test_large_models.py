@@ -8,7 +8,7 @@ import patchprof
 
 pytest.importorskip("transformers")
 
-from architectures import PUBLISHED, tracked_peak
+from architectures import PUBLISHED, fine_tuning_peak, tracked_peak
 
 TOKENS = 2048
 
@@ -78,3 +78,11 @@ def test_the_peak_of_a_step_agrees_with_torchs_tracker(tmp_path):
     memory = patchprof.size(f"hf:{tmp_path}", seq=TOKENS, train=True).memory()
     assert memory.peak == pytest.approx(tracked_peak(config, TOKENS), rel=0.05)
     assert memory.gradients == memory.trainable == pytest.approx(memory.optimizer_state / 2)
+
+
+def test_qlora_beside_a_measured_fine_tune(tmp_path):
+    """FitCheck's archive has 6,838.5 MiB allocated at the peak, on a Tesla T4."""
+    pytest.importorskip("peft")
+    assert fine_tuning_peak("qwen2.5-1.5b", tmp_path, 2, 32, "nf4") == pytest.approx(
+        6838.5, rel=0.01
+    )

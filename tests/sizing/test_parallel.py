@@ -37,9 +37,7 @@ def real(tmp_path_factory):
 def test_a_step_agrees_with_two_real_ranks(size, real, name):
     sized = figures(size(train=True, gpus=2, batch=2, **SETUPS[name]))
     expected = dict(real[name])
-    peaks = sized.pop("peak"), expected.pop("peak")
-    if name in ("ddp", "zero1", "tp"):
-        assert peaks[0] == pytest.approx(peaks[1], rel=0.03)
+    assert sized.pop("peak") == pytest.approx(expected.pop("peak"), rel=0.03)
     assert sized == expected
 
 
