@@ -2,15 +2,14 @@
 
 from collections.abc import Iterator
 from typing import Any
-from unittest.mock import Mock
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.nn.parallel import DistributedDataParallel
 
+from .pending_compat import unsynchronised_ddp
 from .request import Request
 
 
@@ -54,11 +53,8 @@ def layers_of(module: nn.Module) -> Iterator[nn.Module]:
 
 def replicate(model: nn.Module, mesh: DeviceMesh, has_unused: bool) -> nn.Module:
     group = mesh.get_group("copies")
-    joined = DistributedDataParallel(
-        model, process_group=group, init_sync=False, find_unused_parameters=has_unused
-    )
+    joined = unsynchronised_ddp(model, process_group=group, find_unused_parameters=has_unused)
     joined.register_comm_hook(group, _average)
-    joined.logger = Mock()  # DDP's own would print that it cannot time the meta device
     return joined
 
 

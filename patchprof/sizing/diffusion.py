@@ -17,8 +17,10 @@ _SHRINK = 8  # the pixels a side that the usual autoencoder makes into one laten
 _USUAL_LATENT = 128  # a side, for an image of 1,024 pixels
 _CLIP_TOKENS, _T5_TOKENS = 77, 512
 _USUAL_FRAMES = 16
-_TEXT_WIDTHS = ("encoder_hid_dim", "caption_channels", "joint_attention_dim", "text_embed_dim")
-_TEXT_WIDTHS += ("text_dim", "context_in_dim", "cross_attention_dim")
+_TEXT_WIDTHS = (
+    *("encoder_hid_dim", "caption_channels", "joint_attention_dim", "text_embed_dim"),
+    *("text_dim", "context_in_dim", "cross_attention_dim"),
+)
 _TIME_IDS = 6  # SDXL's original size, crop and target size
 
 
@@ -42,7 +44,7 @@ def guesses(model: Any, batch: int, seq: int | None, sides: Any) -> Iterator[Gue
         _T5_TOKENS if "Transformer" in type(model).__name__ else _CLIP_TOKENS
     )
     for shape, frames in _samples(config, accepted, height, width):
-        made = {next(iter(accepted)): torch.randn(batch, *shape)}
+        made: Arguments = {next(iter(accepted)): torch.randn(batch, *shape)}
         made |= _conditions(config, accepted, batch, tokens) | _positions(
             config, tokens, height, width
         )

@@ -148,7 +148,8 @@ class _Job:
 
     def _inputs(self, model: Module, device: torch.device) -> tuple[list[Input], tuple[str, ...]]:
         """With what the report should say of them."""
-        inputs, notes = self.inputs, ()
+        inputs = self.inputs
+        notes: tuple[str, ...] = ()
         if not inputs:
             call = partial(arguments.call_with, model, device)
             guesses = self.source.guesses(model, self.request, call)

@@ -17,8 +17,10 @@ USUAL_SIDE = 224
 _PROMPT_SIDE = 448  # for a vision-language model that takes any size
 _USUAL_FRAMES = 16
 _USUAL_BINS = (80, 128)
-_MEL_BINS = ("num_mel_bins", "input_feat_per_channel", "feature_projection_input_dim")
-_MEL_BINS += ("input_feat_size", "feature_size", "input_dim", "input_size")
+_MEL_BINS = (
+    *("num_mel_bins", "input_feat_per_channel", "feature_projection_input_dim"),
+    *("input_feat_size", "feature_size", "input_dim", "input_size"),
+)
 # From a processor's setting to the names that a config has for it
 _SHARED_SETTINGS = {
     "patch_size": ("patch_size",),

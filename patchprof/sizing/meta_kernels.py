@@ -24,8 +24,8 @@ class _UnkeyedError(Exception):
 def run(name: str, operator: Any, args: Any, kwargs: Any) -> Any:
     if operator.namespace == "c10d":
         return _counted(_communicate, operator, args, kwargs)
-    if name == "_grouped_mm" and args[0].is_meta:
-        return _counted(_grouped_product, operator, args, kwargs)
+    if name in _WIDER_KERNELS and args[0].is_meta:
+        return _counted(_WIDER_KERNELS[name], operator, args, kwargs)
     if operator.is_view or operator.namespace != "aten":
         return operator(*args, **kwargs)
     try:
@@ -71,6 +71,19 @@ def _grouped_product(operator: Any, args: Any, kwargs: Any) -> Tensor:
     """Its meta kernel takes only bfloat16, though the real ones take more."""
     first, second, *rest = args
     return operator(first.bfloat16(), second.bfloat16(), *rest, **kwargs).to(first.dtype)
+
+
+def _attention_gradients(operator: Any, args: Any, kwargs: Any) -> tuple[Tensor | None, ...]:
+    """In older releases, its meta kernel does not allow for keys that several heads share."""
+    _, *inputs, bias = args[:5]
+    grads = [x.new_empty(x.transpose(1, 2).shape).transpose(1, 2) for x in inputs]
+    return *grads, bias.new_empty(bias.shape) if bias is not None and args[10][3] else None
+
+
+_WIDER_KERNELS = {
+    "_grouped_mm": _grouped_product,
+    "_scaled_dot_product_efficient_attention_backward": _attention_gradients,
+}
 
 
 def _key(value: Any) -> Any:

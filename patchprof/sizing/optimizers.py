@@ -1,7 +1,7 @@
 """The optimizers that a sized step can use."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -51,7 +51,7 @@ OPTIMIZERS: dict[str, tuple[Any, dict[str, Any]]] = {
 _FOREACH_ON_CUDA = (optim.AdamW, optim.Adam, optim.SGD)
 
 
-def make_optimizer(name: str, weights: list[Tensor], shard_over: Any = None) -> Any:
+def make_optimizer(name: str, weights: Sequence[Tensor], shard_over: Any = None) -> Any:
     """None for "none". `shard_over` is a process group whose ranks share out the state."""
     kind, options = OPTIMIZERS[name]
     if kind is None:

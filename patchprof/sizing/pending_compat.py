@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 from typing import Any
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import torch
 from torch import Tensor
@@ -19,8 +19,8 @@ _FIRST_GROUP = 10**6  # groups are named by their number, and no real job makes 
 
 native_softmax = {"softmax": _aten._softmax, "log_softmax": _aten._log_softmax}
 # These two came with torch 2.9.
-FUSED_RMS_NORM = getattr(_aten, "_fused_rms_norm", None)
-FUSED_RMS_NORM_BACKWARD = getattr(_aten, "_fused_rms_norm_backward", None)
+FUSED_RMS_NORM: Any = getattr(_aten, "_fused_rms_norm", None)
+FUSED_RMS_NORM_BACKWARD: Any = getattr(_aten, "_fused_rms_norm_backward", None)
 CONVERT = _aten._to_copy.default
 _mode_of_kind = require("torch:_C._get_dispatch_mode")
 _FAKE_MODE = require("torch:_C._TorchDispatchModeKey.FAKE")
@@ -44,7 +44,7 @@ def efficient_attention(
 
 def wrapper_like(kind: type, like: Tensor) -> Any:
     """A tensor of a subclass that has `like`'s layout, and no data of its own."""
-    return Tensor._make_wrapper_subclass(  # type: ignore[attr-defined]
+    return Tensor._make_wrapper_subclass(
         kind, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=like.device
     )
 
@@ -93,11 +93,25 @@ def _meta_as_an_accelerator() -> Iterator[None]:
 
 
 class _Stream(torch.cpu.Stream):
+    stream_id = device_index = device_type = 0
+
     def record_event(self) -> torch.cpu.Event:  # type: ignore[override]
         return torch.cpu.Event()  # FSDP accepts None from the CPU alone
 
     def wait_event(self, event: Any) -> None:
         pass
+
+
+def unsynchronised_ddp(model: torch.nn.Module, **options: Any) -> Any:
+    """DDP that does not compare the ranks' weights at first, nor try to time the meta device."""
+    module = require("torch.nn.parallel.distributed")
+    checks: Any = dict.fromkeys(
+        ("_verify_param_shape_across_processes", "_sync_module_states"), Mock()
+    )
+    with patch.multiple(module, **checks):
+        joined = module.DistributedDataParallel(model, **options)
+    joined.logger = Mock()
+    return joined
 
 
 def all_reduce(tensor: Tensor, mesh: Any) -> Tensor:

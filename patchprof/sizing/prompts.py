@@ -38,7 +38,8 @@ def guesses(model: Any, seq: int | None, sides: Any, call: Caller) -> Iterator[G
     if seq and takes_image and not (takes_text or model.config.is_encoder_decoder):
         raise ValueError("an image model has no sequence length; use --image HxW")
     prompt = _Prompt(model, accepted, length, takes_text, call)
-    images = sounds = iter(())
+    images: Iterator[Arguments] = iter(())
+    sounds: Iterator[Arguments] = iter(())
     if takes_image and sides is not False:
         is_prompt = takes_text and model.can_generate()
         images = _distinct(media.images(model, sides, is_prompt))
@@ -145,10 +146,10 @@ class _Prompt:
         if not any(places.values()):
             return [Input((1, self.length), "int64", "input_ids")]
         text = huggingface.ordinary_tokens(self.model, (1, self.length))
-        held = [self.token(kind) for kind, count in places.items() for _ in range(count)]
+        held: list[Any] = [self.token(kind) for kind, count in places.items() for _ in range(count)]
         ids = torch.cat([text[:, :1], torch.tensor([held]), text[:, 1:]], dim=1)
         kinds = next((name for name in _TYPE_IDS if name in self.accepted), None)
-        is_image = ids == (self.token("image") if places["image"] else -1)
+        is_image = ids.eq(held[0] if places["image"] else -1)
         return [Input.of(ids, "input_ids"), *([Input.of(is_image.long(), kinds)] if kinds else ())]
 
 
@@ -160,7 +161,10 @@ def _other_inputs(model: Any, names: list[str], length: int) -> Iterator[list[In
     if any(name in (*_PIXELS, *_SOUNDS) for name in names):
         return
     width = media.first_width(model)
-    shapes = [(1, length, getattr(model.config, "hidden_size", None)), (1, length, width)]
+    shapes: list[Any] = [
+        (1, length, getattr(model.config, "hidden_size", None)),
+        (1, length, width),
+    ]
     for shape in dict.fromkeys([*shapes, (1, width, length)]):
         if None not in shape:
             yield [
