@@ -27,19 +27,26 @@ if TYPE_CHECKING:
         params_to_string,
     )
     from .latency import measure_latency
+    from .planning.planner import plan
     from .reports.comparison import compare
+    from .reports.models import table
     from .reports.profile import Profile, load, merge
     from .results.devices import Peaks
     from .rules.custom import Cost, rule
     from .sizing.measure import size
+    from .summarizing import summary
+    from .timing.benchmark import benchmark
+    from .timing.meter import Meter
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Cost",
     "FlopsProfiler",
+    "Meter",
     "Peaks",
     "Profile",
     "UncountedError",
+    "benchmark",
     "bytes_to_string",
     "compare",
     "disable_functional_hooks",
@@ -58,10 +65,13 @@ __all__ = [
     "merge",
     "number_to_string",
     "params_to_string",
+    "plan",
     "profile",
     "rule",
     "scope",
     "size",
+    "summary",
+    "table",
 ]
 
 # Names are imported on first use, so that reading a saved profile does not wait for torch.
@@ -93,6 +103,8 @@ _HOMES = {
     "results.devices": ("Peaks",),
     "sizing.measure": ("size",),
     "latency": ("measure_latency",),
+    "summarizing": ("summary",),
+    "timing.benchmark": ("benchmark",),
     "timing.meter": ("Meter",),
     "planning.planner": ("plan",),
     "reports.models": ("table",),

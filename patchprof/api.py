@@ -1,13 +1,14 @@
 """The native API: `profile` and `scope`."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from torch.nn import Module
 
 from .capture import Recorder, Scope, snapshot
 from .reports.profile import Profile
+from .rules.tensors import tensors_in
 
 
 class UncountedError(RuntimeError):
@@ -28,29 +29,34 @@ class UncountedError(RuntimeError):
         return type(self), (self.profile,)
 
 
-@contextmanager
 def profile(
-    *models: Module | Mapping[str, Module] | None,
+    *models: Module | Mapping[str, Module] | Any,
     memory: bool = False,
     calls: bool | int = False,
     trace: bool | int = False,
     rules: Mapping[Any, Callable[..., Any]] | None = None,
     strict: bool = False,
-) -> Iterator[Profile]:
+) -> AbstractContextManager[Profile]:
     """Measure the block. The `Profile` is filled in when the block ends, however it ends.
 
     Args:
-        models: one model, several, or a dictionary that names them. Any other module that the
-            block calls gets a tree of its own.
-        memory: track output shapes, tensors saved for backward, gradients, optimizer state and
+        models: one model, several, a dictionary that names them, or a pipeline that holds them.
+            Any other module that the block calls gets a tree of its own.
+        memory: track shapes, tensors saved for backward, gradients, optimizer state and
             the peak. It is slower.
         calls: list each operator call, up to this many (True: 100,000).
         trace: record each module call for a Chrome trace, up to this many (True: 100,000).
         rules: formulas for this profile alone, keyed as for `patchprof.rule`.
         strict: raise `UncountedError` at the end of the block if anything went uncounted.
     """
-    recorder = Recorder(_by_label(models), rules=rules, calls=calls, trace=trace, memory=memory)
-    with recording(recorder) as result:
+    return _profiling(
+        by_label(models), strict, rules=rules, calls=calls, trace=trace, memory=memory
+    )
+
+
+@contextmanager
+def _profiling(models: dict[str, Module], strict: bool, **options: Any) -> Iterator[Profile]:
+    with recording(Recorder(models, **options)) as result:
         yield result
     if strict and result.uncounted:
         raise UncountedError(result)
@@ -67,8 +73,15 @@ def recording(recorder: Recorder) -> Iterator[Profile]:
         vars(result).update(vars(snapshot(recorder)[0]))
 
 
-def _by_label(given: tuple[Any, ...]) -> dict[str, Module]:
+def by_label(given: tuple[Any, ...]) -> dict[str, Module]:
     models = [model for model in given if model is not None]
+    if models[1:] and isinstance(models[0], Module) and any(True for _ in tensors_in(models[1:])):
+        raise TypeError(
+            "profile() measures a with block, and takes no batch. To run a model on one, use"
+            " patchprof.summary(model, batch)"
+        )
+    if len(models) == 1:
+        models = [_parts_of_pipeline(models[0]) or models[0]]
     if len(models) == 1 and isinstance(models[0], Mapping):
         labelled = {str(label): model for label, model in models[0].items()}
     elif len(models) == 1:
@@ -81,6 +94,13 @@ def _by_label(given: tuple[Any, ...]) -> dict[str, Module]:
     for model in labelled.values():
         check_model(model)
     return labelled
+
+
+def _parts_of_pipeline(holder: object) -> dict[str, Module]:
+    if isinstance(holder, Module | Mapping | type):
+        return {}
+    parts = getattr(holder, "__dict__", {}).items()
+    return {name: part for name, part in parts if isinstance(part, Module)}
 
 
 def check_model(model: object) -> None:

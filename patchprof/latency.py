@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from . import compat
 from .results import units
 
 
@@ -29,14 +30,21 @@ class Latency(NamedTuple):
 
 
 def wait_for_device() -> None:
-    """Finish the work that is queued on the accelerator, without waking one that is not in use."""
-    device = torch.accelerator.current_accelerator(check_available=True)
-    if device and getattr(torch.get_device_module(device), "is_initialized", lambda: True)():
-        torch.accelerator.synchronize()
+    """Finish the work that is queued on every accelerator, without waking one that is not in use."""
+    for device in compat.accelerators_in_use():
+        module = torch.get_device_module(device)
+        module.synchronize() if device.type == "mps" else module.synchronize(device)
 
 
-def measure_latency(run: Callable[[], object], *, warm_up: int = 3, runs: int = 20) -> Latency:
-    """Call `run` `warm_up` times, then time it `runs` times."""
+def time_once(run: Callable[[], object]) -> float:
+    wait_for_device()
+    started = perf_counter()
+    run()
+    wait_for_device()
+    return perf_counter() - started
+
+
+def check_runs(run: object, warm_up: int, runs: int) -> None:
     if not callable(run):
         raise TypeError(
             f"give a function to time, such as lambda: model(x); got {type(run).__name__}"
@@ -44,11 +52,9 @@ def measure_latency(run: Callable[[], object], *, warm_up: int = 3, runs: int = 
     for name, number, least in (("warm_up", warm_up, 0), ("runs", runs, 1)):
         if not isinstance(number, int) or number < least:
             raise ValueError(f"{name} is a whole number from {least} up, not {number!r}")
-    samples = []
-    for _ in range(warm_up + runs):
-        wait_for_device()
-        started = perf_counter()
-        run()
-        wait_for_device()
-        samples.append(perf_counter() - started)
-    return Latency.of(samples[warm_up:])
+
+
+def measure_latency(run: Callable[[], object], *, warm_up: int = 3, runs: int = 20) -> Latency:
+    """Call `run` `warm_up` times, then time it `runs` times."""
+    check_runs(run, warm_up, runs)
+    return Latency.of([time_once(run) for _ in range(warm_up + runs)][warm_up:])

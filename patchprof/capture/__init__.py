@@ -2,8 +2,8 @@
 
 from ..compat import Site
 from .callers import frames, receiver
-from .recorder import Recorder, calibrate
-from .snapshot import snapshot
+from .recorder import Recorder, calibrate, is_profiling
+from .snapshot import inclusive_seconds, snapshot
 from .sources.dispatch import count_as_run
 from .sources.functions import (
     disable_functional_hooks,
@@ -12,14 +12,17 @@ from .sources.functions import (
     enable_tensor_hooks,
 )
 from .sources.scopes import Scope
+from .stopwatch import MARK, Stopwatch
 from .storages import bytes_of
 from .swap import Swap
 from .threads import unobserved
 
 __all__ = [
+    "MARK",
     "Recorder",
     "Scope",
     "Site",
+    "Stopwatch",
     "Swap",
     "bytes_of",
     "calibrate",
@@ -29,6 +32,8 @@ __all__ = [
     "enable_functional_hooks",
     "enable_tensor_hooks",
     "frames",
+    "inclusive_seconds",
+    "is_profiling",
     "receiver",
     "snapshot",
     "unobserved",

@@ -48,12 +48,16 @@ class Clock:
 
     def set_running(self, timeline: "Timeline", is_running: bool) -> None:
         with self._lock:
-            self.note_overlap()
+            self._note_overlap()
             others = tuple(other for other in self.timelines if other is not timeline)
             self.timelines = (*others, timeline) if is_running else others
             self.is_elaborate = bool(self.devices or self.timelines[1:])
 
-    def note_overlap(self) -> None:
+    def end_interval(self, timeline: "Timeline", now: float) -> None:
+        self._note_overlap()
+        timeline.mark(timeline.owner, now)
+
+    def _note_overlap(self) -> None:
         now = perf_counter()
         since, self.checked_at, timelines = self.checked_at, now, self.timelines
         if timelines[1:]:
@@ -102,8 +106,7 @@ class Timeline:
     def switch(self, owner: PhaseTotals) -> None:
         now, old = perf_counter(), self.owner
         if self.clock.is_elaborate:
-            self.clock.note_overlap()
-            self.mark(old, now)
+            self.clock.end_interval(self, now)
         old.seconds += now - self.since
         old.intervals += 1
         self.owner, self.since = owner, now

@@ -108,11 +108,8 @@ def _trial(recorder_for: Callable[..., Any], body: Any, trains: bool) -> Callabl
 
     def measure() -> list[Any]:
         bare, speed, recorder = min(run(), run()), pace(), recorder_for({"": model})
-        recorder.start()
-        try:
+        with recorder:
             (first, opening), (second, both) = [(run(), _all_events(recorder)) for _ in range(2)]
-        finally:
-            recorder.stop()
         return [[*opening, (first - bare) / speed], [*(both - opening), (second - bare) / speed]]
 
     return measure

@@ -48,6 +48,12 @@ class Session:
     def __init__(self, recording: Recording, sources: Collection[Any]) -> None:
         self.recording, self._sources, self._undo = recording, sources, ExitStack()
 
+    def __enter__(self) -> None:
+        self.start()
+
+    def __exit__(self, *error: object) -> None:
+        self.stop()
+
     def start(self) -> None:
         try:
             with Process.lock:
@@ -147,12 +153,25 @@ class Recorder(Session):
             return []
         return list(dict.fromkeys([node, *(node.twins or {}).values()]))
 
+    def unwatched(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Call a function whose work and time are no part of the profile."""
+        home = self.recording.home
+        home.timeline.stop()
+        try:
+            return methods.run_muted([home], function, args, {})
+        finally:
+            home.timeline.start()
+
     @contextmanager
     def calling(self, model: Module) -> Iterator[None]:
         """No hook marks the start and end of a method such as ``generate``."""
         modules.enter(self.recording, model, None, None)
         yield
         self.recording.home.pop_through(model)
+
+
+def is_profiling() -> bool:
+    return bool(Session.running)
 
 
 def calibrate() -> None:

@@ -30,7 +30,8 @@ def _snapshot(recorder: Recorder) -> tuple[Profile, dict[Node, str]]:
     forest, observers, clock = recording.forest, recording.observers, recording.clock
     if recording.is_live and (stack := threads.stack_of(recording)):
         stack.pop_finished_frames()
-        stack.timeline.switch(stack.top)
+        if stack.timeline in clock.timelines:
+            stack.timeline.switch(stack.top)
     clock.settle()
     forest.refresh()
     recorder.weights.read(forest.nodes())

@@ -99,7 +99,9 @@ class Forest:
             key = id(compat.identity(module))
         except AttributeError:  # still being constructed
             return None
-        return self.wrappers[key][1] if key in self.wrappers else self.index.get(key)
+        if key in self.wrappers:
+            return self.wrappers[key][1]
+        return self.index.get(key) or self.find(_inside(module))
 
     def roots(self) -> list[Node]:
         return [*self.named, *self.found, *self.scopes.values(), self.outside]

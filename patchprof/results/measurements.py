@@ -120,20 +120,24 @@ class Measurements:
         op: str | None = None,
         within: str | None = None,
     ) -> float | None:
-        """Time, less the profiler's own. None where time means nothing. `op` needs a benchmark."""
+        """Time, less the profiler's own. `op` needs a benchmark.
+
+        It is None where time means nothing, or is not known, as inside compiled code.
+        """
         phases = self._phases(phase)
         if op is not None:
             if self.timed and self.timing is None:
                 raise ValueError("only patchprof.benchmark(step, model) times each operator")
-            total = sum(work.seconds or 0.0 for work in self._work(module, phase, op, within))
-        else:
-            self._check_scope(within)
-            roots = self.walk(depth=0) if module is None else [self[module]]
-            times = (
-                r.seconds if within is None else r.seconds_within.get(within, {}) for r in roots
-            )
-            total = sum(by_phase.get(name, 0.0) for by_phase in times for name in phases)
-        return total if self.timed else None
+            times = [work.seconds for work in self._work(module, phase, op, within)]
+            return None if times and set(times) == {None} else sum(filter(None, times), 0.0)
+        self._check_scope(within)
+        roots = list(self.walk(depth=0)) if module is None else [self[module]]
+        if not self.timed or (self.timing and not any(row.seconds for row in roots)):
+            return None
+        by_phase = (
+            r.seconds if within is None else r.seconds_within.get(within, {}) for r in roots
+        )
+        return sum(seconds.get(name, 0.0) for seconds in by_phase for name in phases)
 
     def memory(self, module: str | None = None) -> Memory:
         """Bytes by use. Beyond weights and buffers, it needs ``profile(memory=True)``."""

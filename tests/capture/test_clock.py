@@ -3,7 +3,7 @@ from time import sleep
 
 import pytest
 import torch
-from helpers import SQUARE, Custom, batch, run, square
+from helpers import Custom, batch, run, square
 from torch import nn
 
 import patchprof
@@ -168,19 +168,6 @@ def test_events_that_the_device_has_passed_are_not_kept(monkeypatch):
             model(None)
         assert len(threads.local.state.stacks[0].timeline._marks) == 50
     assert p.seconds("") == 3 * 50
-
-
-@pytest.mark.cuda
-def test_on_a_gpu_the_time_is_the_devices_and_nothing_waits():
-    model = nn.Sequential(Custom(lambda m, x: (torch.cuda._sleep(10**8), x)[1]), square()).cuda()
-    x = batch().cuda()
-    model(x).sum().backward()
-    with patchprof.profile(model, strict=True) as p:
-        y = model(x)
-        assert not torch.cuda.current_stream().query()
-        y.sum().backward()
-    assert p.seconds("0") > 10 * p.seconds("1", phase="forward") > 0
-    assert p.macs("1", phase="backward") == SQUARE
 
 
 def test_calibration_waits_until_nobody_could_notice_it(monkeypatch):

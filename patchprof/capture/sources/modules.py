@@ -34,7 +34,7 @@ def install(recording: Recording, undo: ExitStack) -> None:
 
 
 def _register(recording: Recording) -> None:
-    before, after = _hooks(recording)
+    before, after = hooks_for(recording)
     keep = _handles.setdefault(recording, []).append
     # A post hook without its pre hook is ignored, so it is the first in and the last out.
     keep(torch_module.register_module_forward_hook(after, always_call=True))
@@ -62,7 +62,7 @@ def without_hooks() -> Iterator[None]:
                     _register(recording)
 
 
-def _hooks(recording: Recording) -> tuple[Callable[..., None], Callable[..., None]]:
+def hooks_for(recording: Recording) -> tuple[Callable[..., None], Callable[..., None]]:
     """These run for every module, so the usual call takes the fewest steps."""
     find, local, new_tensors = recording.forest.index.get, recording.local, recording.unwritten
     is_observed = any(recording.listeners[event] for event in ("module_called", "module_returned"))
@@ -106,7 +106,7 @@ def enter(recording: Recording, module: Module, node: Node | None, frame: FrameT
     caller = stack.locate()
     is_recomputed = caller.phase in (RECOMPUTE, BACKWARD)
     node = node or recording.forest.find(module)
-    if not (caller.node.in_model or is_recomputed):
+    if not (caller.node.in_model or is_recomputed or stack.muted):
         node = node or _adopt(stack, module)
         recording.on_new_work()
     if node is None:

@@ -1,0 +1,139 @@
+"""Timing a run by phase or by module, with no patch and no mode, so compiled code stays compiled."""
+
+import functools
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn import Module
+
+from .. import compat
+from ..results.records import BACKWARD
+from . import threads
+from .clocks import Clock, Timeline
+from .graph_owners import is_leaf, walk
+from .recorder import Session
+from .recording import Observer, Recording
+from .sources import backward, modules, optimizers
+from .stack import Stack
+from .swap import Swap
+from .totals import PhaseTotals
+from .tree import Forest
+
+MARK = "patchprof: end of "  # then the number of the place, in a range for torch.profiler
+
+# Dynamo runs what it has compiled, and compiles nothing more, such as our hooks.
+_RUN_ONLY = Swap(lambda: compat.stance_sites("eager_on_recompile"), compat.STANCE_MODULE)
+
+
+class _ModuleCalls:
+    """A source that calls the module hooks itself. Were they registered, some releases of Dynamo
+    would find their guards broken, and run compiled code eagerly.
+    """
+
+    hooks: Any = None
+
+    @classmethod
+    def install(cls, recording: Recording, undo: ExitStack) -> None:
+        cls.hooks = modules.hooks_for(recording)
+        _RUN_ONLY.install(undo)
+        _CALLS.install(undo)
+
+
+def _between_hooks(call: Callable[..., Any]) -> Callable[..., Any]:
+    before, after = _ModuleCalls.hooks
+
+    def timed(module: Module, /, *args: Any, **kwargs: Any) -> Any:
+        before(module, args)
+        try:
+            return call(module, *args, **kwargs)
+        finally:
+            after(module, args, None)
+
+    return timed
+
+
+_CALLS = Swap(lambda: compat.sites("torch.nn:Module.__call__", _between_hooks))
+_BY_MODULE = backward, optimizers, _ModuleCalls
+
+
+class Reading(NamedTuple):
+    seconds: float  # a node's own, with the instruments'
+    intervals: int
+
+
+class Stopwatch:
+    """Its runs reuse the trees of a recording that is over, and overwrite that one's times."""
+
+    def __init__(self, models: dict[str, Module], forest: Forest | None = None) -> None:
+        self._models, self.forest = models, forest or Forest(models, ())
+        self.marked: list[PhaseTotals] = []
+
+    def time_phases(self, step: Callable[[], object]) -> dict[PhaseTotals, Reading]:
+        return self._time(step, Clock(), [], (backward, optimizers))
+
+    def time_modules(self, step: Callable[[], object]) -> dict[PhaseTotals, Reading]:
+        return self._time(step, Clock(), [_GraphHooks()], _BY_MODULE)
+
+    def mark_modules(self, step: Callable[[], object]) -> None:
+        """For ``torch.profiler``: a `MARK` ends each interval, and indexes `marked`."""
+        self._time(step, _MarkingClock(self.marked), [_GraphHooks()], _BY_MODULE)
+
+    def _time(self, step: Any, clock: Clock, observers: Any, sources: Any) -> Any:
+        for place in self._places():
+            place.seconds = place.device_lag = place.intervals = 0
+        self.recording = Recording(self._models, self.forest, {}, observers, False)
+        self.recording.clock = clock
+        with Session(self.recording, sources):
+            step()
+        clock.settle()
+        used = (place for place in self._places() if place.intervals)
+        return {place: Reading(place.seconds + place.device_lag, place.intervals) for place in used}
+
+    def _places(self) -> list[PhaseTotals]:
+        return [place for node in self.forest.nodes() for place in node.totals.values()]
+
+
+class _MarkingClock(Clock):
+    def __init__(self, marked: list[PhaseTotals]) -> None:
+        super().__init__()
+        self._marked = marked
+
+    def follow(self, device: torch.device) -> None:
+        """``torch.profiler`` times the kernels."""
+
+    def set_running(self, timeline: Timeline, is_running: bool) -> None:
+        super().set_running(timeline, is_running)
+        self.is_elaborate = True
+
+    def end_interval(self, timeline: Timeline, now: float) -> None:
+        self._marked.append(timeline.owner)
+        with torch.profiler.record_function(f"{MARK}{len(self._marked) - 1}"):
+            pass
+
+
+class _GraphHooks(Observer):
+    """With no mode to see its operators, a backward pass is followed by hooks on its graph."""
+
+    def started(self, recording: Recording, undo: ExitStack) -> None:
+        self._recording, self._undo = recording, undo
+
+    def backward_began(self, stack: Stack, outputs: Any) -> None:
+        stack.timeline.switch(PhaseTotals(stack.top.node, stack.top.stage))  # nobody's time
+        graph = [graph_node for graph_node in walk(outputs) if not is_leaf(graph_node)]
+        this_pass, last = threads.local.state.backward, None
+        # The engine runs the highest number first, so only a change of owner needs a hook.
+        for graph_node in sorted(graph, key=compat.sequence_number, reverse=True):
+            if (place := stack.owner_of(graph_node).totals_in(stack.top.stage)) is not last:
+                hook = functools.partial(self._reached, this_pass, last := place)
+                self._undo.enter_context(graph_node.register_prehook(hook))
+        stack.timeline.switch(stack.top)
+
+    def _reached(self, this_pass: Any, place: PhaseTotals, gradients: Any) -> None:
+        if not threads.local.state.stacks:
+            threads.join(this_pass)
+        stack = self._recording.local.stack
+        if stack and stack.token is BACKWARD:
+            stack.top = place
+            stack.timeline.switch(place)
