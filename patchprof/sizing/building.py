@@ -20,7 +20,7 @@ class Built:
     precision: str
     quantized: str | None = None
     autocast: torch.dtype | None = None
-    mesh: Any = None  # None: one GPU
+    meshes: Any = None  # None: one GPU
     needs_ddp: bool = False
     notes: list[str] = field(default_factory=list)
 
@@ -93,16 +93,16 @@ def _set_dtype(model: Module, request: Request, is_quantized: bool) -> torch.dty
 def _split(built: Built, request: Request) -> None:
     from . import data_parallel, tensor_parallel  # their imports take a second
 
-    built.mesh = data_parallel.mesh_for(request)
+    built.meshes = data_parallel.meshes_for(request)
     if request.tensor_ranks > 1:
-        built.notes += tensor_parallel.split(built.model, built.mesh["tp"])
+        built.notes += tensor_parallel.split(built.model, built.meshes.tensor)
 
 
 def _join_replicas(built: Built, request: Request) -> None:
     from . import data_parallel
 
     if data_parallel.uses_fsdp(request):
-        data_parallel.shard(built.model, request, built.mesh)
+        data_parallel.shard(built.model, request, built.meshes.replicas)
         built.autocast = None  # FSDP converts the weights as it gathers them
     else:
         built.needs_ddp = True

@@ -1,7 +1,7 @@
 """Joining a model's replicas with torch's own engines: DDP, and FSDP2 for the ZeRO stages."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -13,13 +13,24 @@ from .pending_compat import unsynchronised_ddp
 from .request import Request
 
 
-def mesh_for(request: Request) -> DeviceMesh:
-    """A tensor-parallel group is of neighbours. Replicas are either "copies" or "shards"."""
+class Meshes(NamedTuple):
+    replicas: DeviceMesh  # what FSDP takes
+    copies: Any  # the process group of the replicas that hold the same weights
+    tensor: DeviceMesh  # of neighbouring ranks
+
+
+def meshes_for(request: Request) -> Meshes:
     replicas = request.ranks // request.tensor_ranks
     is_sharded = request.sharding in ("zero2", "fsdp")
-    shape = (1, replicas) if is_sharded else (replicas, 1)
-    names = ("copies", "shards", "tp")
-    return init_device_mesh("meta", (*shape, request.tensor_ranks), mesh_dim_names=names)
+    shape = (*((1, replicas) if is_sharded else (replicas, 1)), request.tensor_ranks)
+    # DTensor's caches outlive a sizing, and take two meshes with the same names for one.
+    copies, shards, tensor = names = tuple(
+        f"{kind} of {shape}" for kind in ("copies", "shards", "tp")
+    )
+    mesh = init_device_mesh("meta", shape, mesh_dim_names=names)
+    return Meshes(
+        mesh[shards if is_sharded else (copies, shards)], mesh.get_group(copies), mesh[tensor]
+    )
 
 
 def uses_fsdp(request: Request) -> bool:
@@ -31,8 +42,7 @@ def uses_fsdp(request: Request) -> bool:
 
 def shard(model: nn.Module, request: Request, mesh: DeviceMesh) -> None:
     """Each layer is gathered by itself, and the other weights together."""
-    is_sharded = request.sharding in ("zero2", "fsdp")
-    options: dict[str, Any] = {"mesh": mesh["shards"] if is_sharded else mesh["copies", "shards"]}
+    options: dict[str, Any] = {"mesh": mesh}
     if request.mixed:
         options["mp_policy"] = MixedPrecisionPolicy(request.mixed, reduce_dtype=torch.float32)
     if request.sharding == "zero2":
@@ -51,8 +61,7 @@ def layers_of(module: nn.Module) -> Iterator[nn.Module]:
             yield child
 
 
-def replicate(model: nn.Module, mesh: DeviceMesh, has_unused: bool) -> nn.Module:
-    group = mesh.get_group("copies")
+def replicate(model: nn.Module, group: Any, has_unused: bool) -> nn.Module:
     joined = unsynchronised_ddp(model, process_group=group, find_unused_parameters=has_unused)
     joined.register_comm_hook(group, _average)
     return joined

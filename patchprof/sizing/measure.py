@@ -177,8 +177,8 @@ class _Job:
             return self._profile(model, device, lambda: lambda: call(model, *args, **kwargs))
         trainer = training.Trainer(model, lambda runner: call(runner, *args, **kwargs))
         if built.needs_ddp:
-            trainer.replicate(built.mesh)
-        shard_over = built.mesh.get_group("copies") if request.sharding == "zero1" else None
+            trainer.replicate(built.meshes.copies)
+        shard_over = built.meshes.copies if request.sharding == "zero1" else None
         trainer.warm_up(request.optimizer, shard_over)
 
         def prepare() -> Callable[[], None]:

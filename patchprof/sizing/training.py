@@ -47,13 +47,13 @@ class Trainer:
         if not self._weights:
             raise ValueError(f"{type(model).__name__} has no trainable parameters")
 
-    def replicate(self, mesh: Any) -> None:
+    def replicate(self, group: Any) -> None:
         """DDP must be told of unused weights. It sorts its buckets again after its first step."""
         from .data_parallel import replicate
 
         self.step()
         has_unused = any(weight.grad is None for weight in self._weights)
-        self.runner = replicate(self.runner, mesh, has_unused)
+        self.runner = replicate(self.runner, group, has_unused)
         self.step()
 
     def warm_up(self, optimizer: str, shard_over: Any) -> None:

@@ -68,7 +68,7 @@ def test_mixed_precision_gathers_two_bytes_a_weight_and_reduces_four(size):
 
 
 def test_quantised_weights_are_sharded_packed(size):
-    options = dict(train=True, lora=4, quantize="nf4")
+    options = dict(train=True, lora=4, quantize="nf4", dtype="fp32")
     whole, part = size(**options), size(gpus=4, tp=2, shard="fsdp", **options)
     assert 4 * part.memory("model.layers.0.mlp").frozen == 3 * 32 * 48 * 4.5 / 8
     assert part.params(trainable=True) == whole.params(trainable=True)
