@@ -39,6 +39,8 @@ def losses(
         row["least_seconds"] = estimate["least_seconds"]
     lines: list[Line] = []
     for group in preorder(Tree(profile, rows).opened()):
+        if group.line["seconds"] is None:
+            continue
         # Inside compiled code a child has no time, so its work stays with the parent that has.
         timed = [child.line for child in group.shown if child.line["seconds"]]
         spent, least = (

@@ -11,6 +11,7 @@ from . import summary
 from .columns import COLUMNS, Column
 from .listing import Listing
 from .profile import Profile, as_profile
+from .readable import is_summary
 from .remarks import notes, shortfall
 from .selection import Line
 
@@ -90,7 +91,7 @@ def _line(name: str, profile: Profile, convention: str) -> Line:
         "flops": profile.flops(convention=convention),
         "activations": profile.activation_elements() if profile.has_details else None,
         "peak_bytes": profile.peak_bytes,
-        "seconds": profile.seconds(),
+        "seconds": None if is_summary(profile) else profile.seconds(),
     }
     if (timing := profile.timing) and timing.median:
         line["seconds"] = timing.median
@@ -106,7 +107,7 @@ def _circumstances(profile: Profile) -> list[str]:
         found.append(f"The figures are for these phases together: {', '.join(ran)}.")
     if profile.timing:
         found.append(f"Latency is the median of {profile.timing.runs} runs on {profile.device}.")
-    elif profile.timed:
+    elif profile.timed and not is_summary(profile):
         found.append(
             f"Latency is an estimate from one counted run on {profile.device};"
             " patchprof.benchmark measures it."

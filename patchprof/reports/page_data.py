@@ -37,6 +37,7 @@ def of(
 ) -> dict[str, Any]:
     profile = replace(profile, modules=_with_optimizer_apart(profile.modules))
     rows, lines, ran = profile.modules, profile.rows(convention=convention), summary.phases(profile)
+    untimed = [index for index, line in enumerate(lines) if line["seconds"] is None]
     uses = list(memory_uses(profile))
     return {
         "modules": {
@@ -50,6 +51,7 @@ def of(
             None if is_container else row.calls
             for row, is_container in zip(rows, containers(profile), strict=True)
         ],
+        "untimed": untimed if profile.timed else [],
         "shapes": _shapes(rows),
         "held": _held(rows, uses),
         "uses": uses,

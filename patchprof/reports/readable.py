@@ -11,7 +11,7 @@ SCOPE_NOTE = "A scope's line is all that ran within it, so it overlaps the lines
 
 
 def is_summary(profile: Measurements) -> bool:
-    """Whether shapes were recorded for their own sake, and not along with memory."""
+    """Whether shapes were recorded for their own sake. The time is then that of one cold run."""
     has_shapes = any(row.input_shapes or row.output_shapes for row in profile.modules)
     return has_shapes and (profile.peak_bytes is None or bool(profile.batch_macs))
 

@@ -69,6 +69,9 @@ class Selection:
             raise ValueError("this profile lists no calls; make it with profile(calls=True)")
         if self.by == "module" and not adding_up:
             rows = rows_for_readers(profile, self.phase, self.convention)
+            if is_summary(profile) and self.columns is None and self.sort not in _TIMES:
+                # A time that is not shown must not choose the lines either.
+                rows = [row | {"seconds": None} for row in rows]
         else:
             rows = profile.rows(self.by, phase=self.phase, convention=self.convention)
         derive = self._derivation(profile)
@@ -88,8 +91,9 @@ class Selection:
         if self.columns is None:
             wanted = self._usual_columns(profile).split()
             if self.device is not None and lines and "bound" in lines[0]:
+                dropped = "flops_share" if profile.timing else "seconds_share"  # to make room
                 added = ["bound"] if profile.timing else ["intensity", "bound"]
-                wanted = [key for key in wanted if key != "seconds_share"] + added
+                wanted = [key for key in wanted if key != dropped] + added
             filled = [key for key in wanted if any(_says_something(key, line) for line in lines)]
             return filled or wanted
         chosen = self.columns.split(",") if isinstance(self.columns, str) else self.columns

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from .records import BUFFER, Call, Operator, Row
+from .records import BUFFER, Call, Operator, Row, Timing
 from .totals import Totals, flops_of, parents_of, subtree_totals
 
 Rows = list[dict[str, Any]]
@@ -17,11 +17,17 @@ class Records(Protocol):
     operators: dict[str, Operator]
     calls: tuple[Call, ...]
     timed: bool
+    timing: Timing | None
     peak_bytes: int | None
 
 
 def seconds_of(row: Row, phase: str | None) -> float:
     return sum(row.seconds.values()) if phase is None else row.seconds.get(phase, 0.0)
+
+
+def is_timed(profile: Records, row: Row) -> bool:
+    """A benchmark has no time for a module that ran inside compiled code."""
+    return profile.timed and (profile.timing is None or bool(row.seconds))
 
 
 def own_totals(profile: Records, row: Row, phase: str | None, convention: str) -> Totals:
@@ -53,7 +59,7 @@ def by_module(profile: Records, phase: str | None, convention: str) -> Rows:
                 "flops": total.flops,
                 "own_macs": own.macs,
                 "own_flops": own.flops,
-                "seconds": seconds_of(row, phase) if profile.timed else None,
+                "seconds": seconds_of(row, phase) if is_timed(profile, row) else None,
                 "bytes_moved": total.bytes,
                 "param_bytes": total.param_bytes,
                 "buffer_bytes": total.buffer_bytes,
@@ -77,6 +83,7 @@ def by_type(profile: Records, phase: str | None, convention: str) -> Rows:
     modules: Counter[str] = Counter()
     calls: Counter[str] = Counter()
     seconds: defaultdict[str, float] = defaultdict(float)
+    untimed = {row.type or row.name for row in profile.modules if not is_timed(profile, row)}
     seen = set()
     for row, spent in zip(profile.modules, own_seconds, strict=True):
         kind = row.type or row.name
@@ -97,7 +104,7 @@ def by_type(profile: Records, phase: str | None, convention: str) -> Rows:
                 "params": total.params,
                 "macs": total.macs,
                 "flops": total.flops,
-                "seconds": seconds[kind] if profile.timed else None,
+                "seconds": None if kind in untimed else seconds[kind],
                 "bytes_moved": total.bytes,
                 "uncounted": total.uncounted,
             }

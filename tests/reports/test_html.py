@@ -229,6 +229,11 @@ def test_a_benchmark_shows_time_by_operator_and_where_it_is_lost(visit):
     assert list(operators) == ["relu", "linear"]
     assert operators["relu"]["seconds"] == p.seconds(op="relu")
     assert page.inner_text(".losses:visible tbody td") == "act"
+    compiled = replace(p, modules=(p[""], *(child._replace(seconds={}) for child in p.modules[1:])))
+    page = visit(compiled.html(device=peaks))
+    page.select_option("#metric", "seconds")
+    assert lines(page)["layer"]["seconds"] == ""
+    assert "2 modules with no time of their own" in page.inner_text("#plotted")
 
 
 def test_shapes_and_scopes(visit):

@@ -68,6 +68,9 @@ def test_latency_and_throughput_appear_only_if_timed():
     timed = replace(untimed, timed=True, timing=Timing(0.25, 0.2, 0.3, 20, 30, samples=2000))
     first, second = patchprof.table({"timed": timed, "untimed": untimed}).rows()
     assert (first["seconds"], first["samples_per_second"], second["seconds"]) == (0.25, 8000, None)
+    cold = patchprof.summary(nn.Linear(4, 2), torch.ones(3, 4))
+    (line,) = patchprof.table([cold]).rows()
+    assert "seconds" not in line and line["activations"] == 3 * 2
 
 
 @pytest.mark.parametrize("suffix", [".txt", ".md", ".rst", ".tex", ".html"])

@@ -180,6 +180,8 @@ def test_compiled_code_is_held_against_the_roofline_of_all_that_it_holds():
     p, peaks = benchmarked()
     p = replace(p, modules=(p[""], *(child._replace(seconds={}) for child in p.modules[1:])))
     assert re.search(r"\(model\) +9.5 ms +3 ms +6.5 ms", p.report(device=peaks))
+    assert line_of(p.report(columns=["seconds"]), "layer").split() == ["layer"]
+    assert line_of(p.report(by="type", columns=["seconds"]), "ReLU").split() == ["ReLU"]
 
 
 def test_uncounted_work_shows_its_place_and_the_rule_to_paste_on_one_line():

@@ -2,6 +2,7 @@ painters.push(() => {
   const chosen = phase() === "all" ? "" : phase();
   const tags = {
     phase: chosen,
+    columns: chosen && isMemory(measure()) ? "all phases" : chosen,
     measure: [byId("metric").selectedOptions[0].text, hasPhases(measure()) ? chosen : chosen && "all phases"].filter(Boolean).join(", "),
   };
   for (const tag of document.querySelectorAll("[data-shows]")) tag.textContent = tags[tag.dataset.shows];

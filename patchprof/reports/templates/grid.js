@@ -71,7 +71,7 @@ class Grid {
       for (const key of this.keys) {
         const value = this.value(line, key), text = value == null ? "" : (COLUMNS[key].show || String)(value);
         element("td", row, text, {class: this.classOf(key), title: value ?? "", "data-key": key});
-        const share = percent(value, whole);
+        const share = value == null ? "" : percent(value, whole);
         if (key === this.main) element("td", row, share, {class: "share", style: "--share:" + share});
       }
     }

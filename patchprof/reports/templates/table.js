@@ -6,7 +6,7 @@
     leaves: "Every layer, and what a parent does itself, so the lines add up to the whole.",
     types: "Each type's own work, so the lines add up to the whole.",
   };
-  const grid = new Grid("modules", draw), opened = new Map();
+  const grid = new Grid("modules", draw), opened = new Map(), untimed = new Set(data.untimed);
   let view = "tree", limit = PAGE, prefersTypes = false, drawnMeasure = measure();
 
   function lineOf(tree, node, part = "total") {
@@ -15,6 +15,7 @@
       if (key === "type") return tree.type(node);
       if (key in data.shapes) return data.shapes[key][rows[0]];
       if (key === "calls") return data.calls[rows[0]] === null ? null : sum(rows.map((row) => data.calls[row]));
+      if (key === "seconds" && untimed.has(rows[0])) return null;
       if (part === "own") return tree.figures(key).own[node];
       return key === "params" ? tree.paramsWithTied[node] : tree.within(node, key) ?? tree.figures(key).total[node];
     }
@@ -61,6 +62,7 @@
     }
     return [...kinds].map(([name, rows]) => {
       const counts = {modules: rows.length, calls: sum(rows.map((row) => data.calls[row])) || null};
+      if (rows.some((row) => untimed.has(row))) counts.seconds = null;
       const get = (key) => (key in counts ? counts[key] : (sums[key] ||= modules.byKind(key)).get(name));
       return {name, get, isRated: () => rows.filter((row) => modules.children(row).length).every(modules.ownTimeTest())};
     });
