@@ -15,9 +15,8 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 def assert_weightless_equals_real(model_type, folder, **options):
     config(model_type).save_pretrained(folder)
-    weightless, real = (
-        patchprof.size(f"hf:{folder}", device=d, **options) for d in ("meta", "cpu")
-    )
+    weightless = patchprof.size(f"hf:{folder}", device="meta", **options)
+    real = patchprof.size(f"hf:{folder}", device="cpu", repeat=1, **options)
     assert (weightless.timed, real.timed, weightless.uncounted) == (False, True, {})
     assert weightless.macs() == real.macs() > 0
     assert weightless.params() == real.params()

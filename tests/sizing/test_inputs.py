@@ -99,7 +99,7 @@ def test_an_image_in_a_prompt(size, model_type, image, places):
     p = size(settings, image=image, seq=10, batch=2)
     assert p.macs("lm_head") == 2 * (10 + places) * 32 * 128
     assert "not included" not in str(p)
-    assert p.macs() == size(settings, image=image, seq=10, batch=2, device="cpu").macs()
+    assert p.macs() == size(settings, image=image, seq=10, batch=2, device="cpu", repeat=1).macs()
 
 
 def test_a_prompt_of_text_alone_says_what_it_leaves_out(size):

@@ -56,4 +56,5 @@ def test_without_that_choice_the_error_names_the_module_and_the_way_out():
 
 
 def test_repeated_timing():
-    assert "3 runs" in str(patchprof.size(square(), inputs="3x8", device="cpu", repeat=3))
+    p = patchprof.size(square(), inputs="3x8", device="cpu", repeat=3)
+    assert p.timing.runs == 3 and p.seconds() == pytest.approx(p.timing.median)

@@ -1,0 +1,114 @@
+"""Running a model that is set up: a forward pass, a training step, a prefill or a decode step."""
+
+import copy
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch.nn import Module
+
+from ..api import profile
+from ..capture import is_profiling
+from ..latency import time_once
+from ..reports.profile import Profile
+from ..timing.benchmark import benchmark
+from . import findings, huggingface, training
+from .autocast import autocast
+from .building import Built
+from .request import Request
+
+Step = Callable[[], object]
+
+# Without `repeat`, there are as many timed runs as fit in this time, up to this many.
+_TIMED_SECONDS, _MOST_RUNS = 5.0, 10
+_WARM_UP = 1
+
+
+@dataclass
+class Workload:
+    built: Built
+    request: Request
+    device: torch.device
+    progress: Callable[[str], None]
+
+    def measure(self, args: list[Any], kwargs: dict[str, Any]) -> Profile:
+        model, request = self.built.model, self.request
+        kwargs = huggingface.call_options(model, kwargs, request.train) | kwargs
+        if request.decode or request.prefill:
+            return self._generation(kwargs)
+        if not request.train:
+            return self._repeatable(lambda: self._call(model, args, kwargs))
+        trainer = training.Trainer(model, lambda runner: self._call(runner, args, kwargs))
+        if self.built.needs_ddp:
+            trainer.replicate(self.built.meshes.copies)
+        shard_over = self.built.meshes.copies if request.sharding == "zero1" else None
+        trainer.warm_up(request.optimizer, shard_over)
+        return self._repeatable(trainer.step)
+
+    @property
+    def _is_benchmarked(self) -> bool:
+        """A run that went to the CPU only for want of values was not asked for its time."""
+        is_asked = self.request.device is not None and self.device.type != "meta"
+        return is_asked and not is_profiling()
+
+    def _call(self, runner: Module, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        with autocast(self.device, self.built.autocast):
+            return runner(*args, **kwargs)
+
+    def _counted(self, step: Step) -> Profile:
+        with profile(self.built.model, memory=True) as result:
+            step()
+        return replace(result, timed=False, device="meta") if self.device.type == "meta" else result
+
+    def _repeatable(self, step: Step) -> Profile:
+        return (
+            self._benchmark(step, self._runs(step)) if self._is_benchmarked else self._counted(step)
+        )
+
+    def _runs(self, step: Step) -> int:
+        self.progress("timing")
+        return self.request.repeat or min(int(_TIMED_SECONDS / time_once(step)) or 1, _MOST_RUNS)
+
+    def _benchmark(self, step: Step, runs: int) -> Profile:
+        return benchmark(step, self.built.model, runs=runs, warm_up=_WARM_UP, memory=True)
+
+    def _generation(self, kwargs: dict[str, Any]) -> Profile:
+        model, outputs = self.built.model, []
+        kwargs = kwargs | huggingface.prefill_options(model, self.request.prefill)
+        prefill = self._counted(lambda: outputs.append(self._call(model, [], kwargs)))
+        following, cache_bytes = huggingface.next_token_call(kwargs, outputs.pop())
+        context = kwargs[huggingface.generated_ids(kwargs)].shape[1]
+        extras = {"context": context, "kv_cache_bytes": cache_bytes}
+        if not self.request.decode:
+            return replace(prefill, extras=extras)
+        extras |= {
+            "prefill_macs": prefill.macs(),
+            "prefill_flops": prefill.flops(),
+            "prefill_peak_bytes": prefill.peak_bytes or 0,
+        }
+        result, notes = self._decode_step(following), findings.idle_towers(model, prefill)
+        if prefill.uncounted:
+            notes.append(f"the prefill left {', '.join(prefill.uncounted)} uncounted")
+        return replace(result, extras=extras, notes=(*result.notes, *notes))
+
+    def _decode_step(self, call: dict[str, Any]) -> Profile:
+        """A step grows its cache, so each timed one gets a copy that was made beforehand."""
+        model = self.built.model
+        if not self._is_benchmarked:
+            return self._counted(lambda: self._call(model, [], call))
+        runs = self._runs(lambda: self._call(model, [], copy.deepcopy(call)))
+        calls = list(_copies(call, _WARM_UP + 3 * runs + 5))  # the most that benchmark makes
+        timed = self._benchmark(lambda: self._call(model, [], calls.pop()), runs)
+        calls.clear()
+        alone = self._counted(lambda: self._call(model, [], call))  # the copies held the old cache
+        peaks = "peak_bytes", "peak_bytes_by_device", "allocator_peak_bytes"
+        return replace(timed, **{name: getattr(alone, name) for name in peaks})
+
+
+def _copies(value: Any, count: int) -> Iterator[Any]:
+    """Deep copies that share one copy of the tensors."""
+    memo: dict[int, Any] = {}
+    copy.deepcopy(value, memo)
+    tensors = {key: one for key, one in memo.items() if isinstance(one, torch.Tensor)}
+    return (copy.deepcopy(value, dict(tensors)) for _ in range(count))
