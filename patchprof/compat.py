@@ -298,15 +298,8 @@ next_sequence_number = optional(
     "torch:_C._autograd._get_sequence_nr", int, "backward work is not split by module"
 )
 sequence_number = methodcaller("_sequence_nr")
-function_of = attrgetter("_forward_cls")  # the autograd.Function that made a graph node
 RUN_BACKWARD = "torch.autograd:_engine_run_backward"
 ENGINE_CODE = optional(f"{RUN_BACKWARD}.__code__")
-# Function.apply ends here, so this catches a reference to it that was taken before the profile.
-APPLY_FUNCTION = "torch.autograd.function:_SingleLevelFunction.apply"
-RAW_APPLY = optional("torch:_C._FunctionBase.__dict__", {}).get("apply")
-FUNCTION_BACKWARDS = [
-    f"torch.autograd.function:BackwardCFunction.{name}" for name in ("apply", "apply_boxed")
-]
 
 
 def backward_options(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[bool, bool]:

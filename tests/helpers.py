@@ -1,7 +1,9 @@
 import contextlib
 import copyreg
+import sys
 from unittest import mock
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -12,6 +14,9 @@ import patchprof
 
 SQUARE = 3 * 8 * 8  # the MACs of batch() times an 8 x 8 matrix
 NAMESPACES = (torch, F, torch._C._nn, torch._VF, torch.linalg, torch.special, torch.Tensor)
+needs_torchscript = pytest.mark.skipif(
+    not hasattr(torch.jit, "script"), reason="this torch has no TorchScript"
+)
 
 
 class Custom(nn.Module):
@@ -81,7 +86,11 @@ def leftovers():
         "module attributes": hasattr(nn.Module, "__flops__"),
         "backward": torch.autograd._engine_run_backward
         is not torch.autograd.graph._engine_run_backward,
-        "hook check": module._has_any_global_hook.__module__ != module.__name__,
+        "hook check": "patchprof" in getattr(module, "_has_any_global_hook", len).__module__,
+        "functions": "__getattribute__" in vars(type(torch.autograd.Function)),
+        "storages": "patchprof" in getattr(torch.UntypedStorage.resize_, "__module__", ""),
+        "graphs": hasattr(torch.cuda.CUDAGraph.replay, "__wrapped__"),
+        "imports": any("patchprof.imports" in type(f).__module__ for f in sys.meta_path),
         "kernels": torch._C._dispatch_has_kernel_for_dispatch_key(
             "aten::linalg_svdvals", "PythonTLSSnapshot"
         ),

@@ -1,3 +1,5 @@
+import importlib
+
 import pytest
 import torch
 from helpers import SQUARE, Custom, batch, square
@@ -139,3 +141,56 @@ def test_bad_input(options, message):
 def test_a_getter_before_any_start():
     with pytest.raises(RuntimeError, match="start_profile"):
         FlopsProfiler(square()).get_total_flops()
+
+
+def test_an_exported_module_refuses_eval_and_is_profiled_all_the_same():
+    exported = torch.export.export(nn.Linear(8, 4).eval(), (torch.ones(3, 8),)).module()
+    assert patchprof.get_model_profile(exported, (3, 8), print_profile=False, as_string=False)[
+        1:
+    ] == (96, 36)
+
+
+def test_input_shape_makes_token_ids_only_for_a_model_that_starts_with_an_embedding():
+    class Positions(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.positions, self.head = nn.Embedding(7, 5), nn.Linear(8, 5)
+
+        def forward(self, x):
+            return self.positions(torch.arange(7)) + self.head(x)
+
+    tokens = nn.Sequential(nn.Embedding(20, 8), nn.Linear(8, 5))
+    for model, shape in ((tokens, (1, 7)), (Positions(), (1, 7, 8))):
+        assert (
+            patchprof.get_model_profile(model, shape, print_profile=False, as_string=False)[1]
+            == 280
+        )
+
+
+@pytest.mark.parametrize(
+    ("path", "name"),
+    [
+        ("profiling.flops_profiler", "get_model_profile"),
+        ("profiling.flops_profiler.profiler", "FlopsProfiler"),
+        ("flops_profiler", "get_module_flops"),
+        ("flops_profiler", "number_to_string"),
+        ("model_profile", "get_model_profile"),
+        ("reports.deepspeed_units", "macs_to_string"),
+    ],
+)
+def test_import_paths(path, name):
+    assert getattr(importlib.import_module(f"patchprof.{path}"), name) is getattr(patchprof, name)
+
+
+def test_deepspeeds_ways_to_add_a_formula(monkeypatch):
+    from patchprof.profiling.flops_profiler import MODULE_HOOK_MAPPING, wrapFunc
+
+    def hook(module, inputs, output):
+        module.__flops__ += module.in_features * output.numel()
+
+    monkeypatch.setattr("patchprof.rules.custom._for_the_process", {})
+    monkeypatch.setitem(MODULE_HOOK_MAPPING, nn.Linear, hook)
+    model = nn.Sequential(nn.Linear(8, 4), nn.Identity())
+    model[1].forward = wrapFunc(torch.tanh, lambda x: (10 * x.numel(), 5))
+    found = patchprof.get_model_profile(model, (3, 8), print_profile=False, as_string=False)
+    assert found[:2] == (96 + 120, 5)

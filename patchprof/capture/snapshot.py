@@ -16,6 +16,7 @@ from .recording import WEIGHTLESS, Recording
 from .totals import PhaseTotals
 from .tree import Forest, Node
 
+_LEAST_LEFT = 1 / 64  # of the time that was read: whatever ran took some, however it is corrected
 _REPLAYED = "the time of a CUDA graph's replay is its caller's, and is not split by module"
 _ONEDNN = "optimised TorchScript runs oneDNN kernels unseen, so the totals may be short"
 
@@ -121,7 +122,7 @@ def inclusive_seconds(
                 figures[1] += place.seconds
         by_scope: dict[Any, dict[str, float]] = {None: {}}
         for (phase, scope), (total, read, longest) in sums[node].items():
-            seconds = total
+            seconds = max(total, _LEAST_LEFT * read)
             if overlaps and (whole := sums[node][phase, None][1]):  # threads share such time
                 seconds *= 1 - min(overlaps[node, phase] / whole, 1)
             times = by_scope.setdefault(scope, {})

@@ -101,7 +101,7 @@ def report(thread: ThreadState, stacks: Any, call: Call, is_located: bool = Fals
             else:
                 totals.add(result, args, kwargs, -1)
             if name in unwritten.ALLOCATORS:
-                unwritten.see_allocation(stack, place, name, result)
+                unwritten.see_allocation(stack, place, args, result)
             elif recording.unwritten:
                 unwritten.see_call(recording, place, totals, call)
         except Exception as error:

@@ -28,7 +28,7 @@ _REASON = "a tensor that it made was filled by a kernel that torch's dispatcher 
 class _Origin(NamedTuple):
     place: PhaseTotals
     function: tuple[type, str] | None
-    may_be_input: bool  # a plain ``empty`` outside every model, which may only stand for a batch
+    may_be_input: bool  # made from nothing, outside every model: it may stand for a batch
 
 
 def _keys(value: Any) -> list[Any]:
@@ -43,9 +43,10 @@ def _remember(recording: Recording, tensor: Any, origin: _Origin) -> None:
             recording.unwritten[weakref.ref(storage, recording.unwritten.pop)] = origin
 
 
-def see_allocation(stack: Any, place: PhaseTotals, name: str, result: Any) -> None:
+def see_allocation(stack: Any, place: PhaseTotals, args: Any, result: Any) -> None:
     function = stack.function[:2] if stack.function and stack.function[2] is place else None
-    may_be_input = name == "empty" and not (place.node.in_model or function)
+    is_derived = args and isinstance(args[0], Tensor) and not compat.is_weightless(args[0])
+    may_be_input = not (place.node.in_model or function or is_derived)
     _remember(stack.recording, result, _Origin(place, function, may_be_input))
 
 

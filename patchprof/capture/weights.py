@@ -141,7 +141,8 @@ def _packed_weights(module: Module) -> Iterator[Weight]:
         return
     unpacked = tensors_in([compat.unpacked(value) for value in vars(module).values()])
     is_half = getattr(module, "dtype", None) is torch.float16  # which is unpacked as float32
-    for number, tensor in enumerate(t for t in unpacked if t.is_quantized or t.is_floating_point()):
+    distinct = {id(t): t for t in unpacked if t.is_quantized or t.is_floating_point()}
+    for number, tensor in enumerate(distinct.values()):
         name = "weight" if tensor.dim() > 1 else "bias"
         dtype = torch.float16 if is_half and name == "weight" else tensor.dtype
         size = _quantized_bytes(tensor) if tensor.is_quantized else tensor.numel() * dtype.itemsize

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 import torch
 from helpers import SQUARE, Custom, batch, square
@@ -168,3 +171,71 @@ def test_autograd_still_notices_weights_that_a_foreach_optimizer_changed(memory)
         torch.optim.SGD(model.parameters(), foreach=True).step()
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             loss.backward()
+
+
+@pytest.mark.filterwarnings("ignore:Using backward")
+def test_double_backward_through_accumulated_gradients():
+    model, x = nn.Sequential(square(), square()), batch(requires_grad=True)
+    with patchprof.profile(model) as p:
+        model(x).sum().backward(create_graph=True, inputs=[x])
+        slope, x.grad = x.grad, None
+        slope.square().sum().backward()
+    assert macs(p, "backward", "0", "1", "(outside)") == [1 + 2, 1 + 1, 0]
+
+
+def test_an_optimizer_that_runs_from_backward_hooks():
+    model = nn.Sequential(square(), square())
+    for weight in model.parameters():
+        update = torch.optim.SGD([weight]).step
+        weight.register_post_accumulate_grad_hook(lambda weight, update=update: update())
+    p = step(model)
+    assert (p.flops(phase="optimizer"), macs(p, "backward", None)) == (2 * 72, [3])
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_scopes_in_a_checkpoint(reentrant):
+    def body(self, x):
+        def part(x):
+            with patchprof.scope("mix"):
+                return (x @ self.w).tanh()
+
+        return checkpoint(part, x, use_reentrant=reentrant)
+
+    model = nn.Sequential(square(), Custom(body))
+    with patchprof.profile(model) as p, patchprof.scope("step"):
+        model(batch()).sum().backward()
+    assert [macs(p, phase, "1.mix") for phase in ("forward", "recompute", "backward")] == [
+        [1],
+        [1],
+        [2],
+    ]
+    assert (p["1.mix"].calls, p.macs(within="step")) == (1, p.macs())
+
+
+def test_backward_work_that_outlives_the_notes_is_still_counted_and_flagged(monkeypatch):
+    monkeypatch.setattr("patchprof.capture.graph_owners.MOST_NOTES", 8)
+    model = nn.Sequential(square(), square())
+    with patchprof.profile(model) as p:
+        sum(model(batch()).sum() for _ in range(10)).backward()
+    assert macs(p, "backward", None) == [30] > macs(p, "backward", "")
+    assert "in no module's row" in p.notes[0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("work", ["state[0].sum().backward()", "pass"])
+def test_a_long_recurrence_is_freed(work):
+    """On a small stack, 3,000 steps overflow as surely as 30,000 do on the usual one."""
+    code = f"""if True:
+        import threading, torch, patchprof
+        def run():
+            cell, x, state = torch.nn.LSTMCell(2, 2), torch.randn(1, 2), None
+            with patchprof.profile(cell, memory={work == "pass"}):
+                for _ in range(3000):
+                    state = cell(x, state)
+                {work}
+            del state
+            print("freed")
+        threading.stack_size(2**19)
+        threading.Thread(target=run).start()"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (0, "freed\n"), done.stderr

@@ -119,7 +119,7 @@ def test_backward_time_goes_to_the_module_whose_kernel_ran(time):
     assert [p.seconds(name, phase="backward") for name in "012"] == [0, 7, 0]
 
 
-@pytest.mark.parametrize(("cost", "seconds"), [(1, [16 - 5, 10 - 1, 6 - 1]), (8, [2, 2, 0])])
+@pytest.mark.parametrize(("cost", "seconds"), [(1, [16 - 5, 10 - 1, 6 - 1]), (8, [2, 2, 6 / 64])])
 def test_overhead_is_taken_out_and_time_never_runs_backwards(monkeypatch, cost, seconds):
     time = FakeTime()
     monkeypatch.setattr(clocks, "perf_counter", lambda: time.now)

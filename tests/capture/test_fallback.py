@@ -1,10 +1,11 @@
+import copy
 import io
 import warnings
 
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import SQUARE, Custom, batch, run, square
+from helpers import SQUARE, Custom, batch, needs_torchscript, run, square
 from torch import nn
 from torch._subclasses import FakeTensorMode
 from torch.testing._internal.two_tensor import TwoTensor
@@ -129,7 +130,12 @@ def test_the_backward_of_an_earlier_compiled_forward_is_flagged():
 
 
 @pytest.mark.parametrize(
-    "convert", [torch.jit.script, lambda m: torch.jit.trace(m, batch()), torch.fx.symbolic_trace]
+    "convert",
+    [
+        pytest.param(lambda m: torch.jit.script(m), marks=needs_torchscript),
+        pytest.param(lambda m: torch.jit.trace(m, batch()), marks=needs_torchscript),
+        torch.fx.symbolic_trace,
+    ],
 )
 def test_converted_before_or_during(convert):
     model = net()
@@ -169,6 +175,7 @@ def test_cond_counts_the_branch_taken_and_keeps_the_gradients_of_its_closures():
 
 
 @pytest.mark.filterwarnings("ignore")
+@needs_torchscript
 def test_code_scripted_meanwhile_calls_torchs_operators_and_can_be_saved():
     model = nn.Sequential(nn.Conv1d(3, 3, 1), nn.LayerNorm(8), nn.Dropout(), nn.Softmax(1))
     with patchprof.profile():
@@ -185,12 +192,13 @@ def test_a_module_that_kept_a_wrapper_can_be_converted_afterwards():
     for converted in (
         torch.compile(model, backend="eager", fullgraph=True),
         torch.export.export(model, (batch(),), strict=True).module(),
-        torch.jit.script(model),
+        getattr(torch.jit, "script", copy.copy)(model),
     ):
         assert torch.equal(converted(batch()), model(batch()))
 
 
 @pytest.mark.filterwarnings("ignore")
+@needs_torchscript
 def test_kernels_that_optimised_torchscript_hides_are_flagged():
     model = torch.jit.optimize_for_inference(torch.jit.script(nn.Conv2d(3, 4, 3).eval()))
     assert "may be short" in str(run(model, torch.ones(1, 3, 8, 8)))

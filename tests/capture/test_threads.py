@@ -5,7 +5,17 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from helpers import SQUARE, Custom, apply_in_parallel, batch, leftovers, replicas, run, square
+from helpers import (
+    SQUARE,
+    Custom,
+    apply_in_parallel,
+    batch,
+    leftovers,
+    needs_torchscript,
+    replicas,
+    run,
+    square,
+)
 from torch import nn
 
 import patchprof
@@ -90,6 +100,7 @@ def test_after_a_stop_from_another_thread_the_next_operator_clears_the_mode():
     assert (profiler.get_total_macs(), leftovers()) == (SQUARE, [])
 
 
+@needs_torchscript
 def test_threads_that_torch_runs_itself_count_for_their_caller():
     @torch.jit.script
     def forked(x, w):

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from helpers import SQUARE, Custom, batch, run, square
+from helpers import SQUARE, Custom, batch, needs_torchscript, run, square
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
@@ -122,6 +122,7 @@ def test_a_found_models_weights_can_still_be_swapped():
 
 
 @pytest.mark.filterwarnings("ignore")
+@needs_torchscript
 def test_a_model_that_is_first_seen_while_it_is_traced():
     with patchprof.profile() as p:
         torch.jit.trace(nn.Sequential(square(), nn.ReLU()), batch())

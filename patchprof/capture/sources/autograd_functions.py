@@ -1,10 +1,11 @@
 """Noticing an ``autograd.Function`` that returns new data with no seen operator behind it."""
 
+import functools
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
-from torch.compiler import is_dynamo_compiling
+from torch.autograd import Function
 
 from ... import compat
 from ...rules.tensors import tensors_in
@@ -100,28 +101,23 @@ def _floats(value: Any) -> list[Any]:
     return [storage for storage in storages if storage.nbytes() and storage.device.type != "meta"]
 
 
-def _applying(_: Any) -> Any:
-    def apply(function: type, *args: Any, **kwargs: Any) -> Any:
-        run = compat.RAW_APPLY.__get__(None, function)
-        if is_dynamo_compiling():
-            return run(*args, **kwargs)
-        return _watch(function, "forward", run, args, kwargs)
+def _look_up(function: type, name: str) -> Any:
+    """torch fetches these methods from the class at each call, even through an ``apply`` that was
+    bound long before. So this stands in for attribute access on every such class.
+    """
+    found = type.__getattribute__(function, name)
+    if name not in ("forward", "backward") or found is vars(_BASE)[name].__func__:
+        return found
+    thread = threads.local.state
+    if thread.needs_dynamo or thread.inside_kernel or not callable(found):
+        return found
 
-    return classmethod(apply)
+    @functools.wraps(found)
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        return _watch(function, name, found, args, kwargs)
 
-
-def _differentiating(run: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda ctx, *args: _watch(compat.function_of(ctx), "backward", run, (ctx, *args), {})
-
-
-def _sites() -> list[compat.Site]:
-    loss = "hidden work in an autograd.Function may go unnoticed"
-    usual, boxed = compat.FUNCTION_BACKWARDS
-    return [
-        *(compat.sites(compat.APPLY_FUNCTION, _applying, loss) if compat.RAW_APPLY else ()),
-        *compat.sites(usual, _differentiating, loss),
-        *compat.sites(boxed, _differentiating),
-    ]
+    return watched
 
 
-_FUNCTIONS = Swap(_sites)
+_BASE = next(base for base in Function.__mro__ if "backward" in vars(base))
+_FUNCTIONS = Swap(lambda: [compat.Site(type(Function), "__getattribute__", None, _look_up)])

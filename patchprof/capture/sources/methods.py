@@ -50,7 +50,10 @@ def _swap_for(owner: Any, attribute: str) -> Swap:
 
 
 def _site(owner: Any, attribute: str) -> Site:
-    original, function = inspect.getattr_static(owner, attribute), getattr(owner, attribute)
+    original, function = (
+        inspect.getattr_static(owner, attribute),
+        threads.unobserved(getattr, owner, attribute),
+    )
 
     @functools.wraps(function)
     def priced(*args: Any, **kwargs: Any) -> Any:
