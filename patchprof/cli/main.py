@@ -5,13 +5,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext
 
 from .console import Console, one_line
-from .model import size_model
+from .model import plan_model, size_model
 from .parser import BAD_INPUT, build_parser
 from .run import ScriptInterrupt, run_script
 from .saved import diff, show
 from .script import INTERRUPTED
 
-_COMMANDS = {"model": size_model, "run": run_script, "show": show, "diff": diff}
+_COMMANDS = {"model": size_model, "plan": plan_model, "run": run_script, "show": show, "diff": diff}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -17,11 +17,12 @@ from .outputs import Outputs
 from .parser import BAD_INPUT
 from .progress import progress
 
-_SHARED = ("image", "dtype", "precision", "quantize", "optimizer", "lora", "lora_targets", "decode")
-_FOR_SIZING = (
-    *(*_SHARED, "inputs", "device", "train", "checkpointing", "gpus", "shard", "tp"),
-    *("repeat", "trust_remote_code"),
+_SHARED = (
+    *("inputs", "image", "dtype", "precision", "quantize", "optimizer", "lora", "lora_targets"),
+    *("decode", "gpus", "shard", "tp", "trust_remote_code"),
 )
+_FOR_SIZING = (*_SHARED, "device", "train", "checkpointing", "repeat")
+_FOR_PLANS = (*_SHARED, "seq", "tokens")
 
 
 def size_model(options: Namespace, console: Console) -> int:
@@ -49,6 +50,25 @@ def size_model(options: Namespace, console: Console) -> int:
         console.say(f"{label} is left out: {problem}")
     status = _deliver(outputs, profiles, names, points) if profiles else 0
     return max(status, BAD_INPUT if failures else 0)
+
+
+def plan_model(options: Namespace, console: Console) -> int:
+    outputs = Outputs.of_table(options, console)
+    if (hardware := outputs.hardware.device()) is None:
+        raise ValueError("a plan is for some GPU; name it, as in --hardware H100")
+    if options.optimizer and options.decode:
+        raise ValueError("an optimizer only matters to training; drop it or --decode")
+    with _working(options) as stage:
+        from ..planning.planner import plan
+
+        table = plan(
+            options.spec,
+            hardware=hardware,
+            efficiencies=dict(options.efficiency),
+            progress=stage,
+            **_given(options, _FOR_PLANS),
+        )
+    return outputs.deliver_table(lambda device: table)
 
 
 def _deliver(

@@ -12,6 +12,7 @@ from ..results.rows import MAKERS
 from . import budgets
 
 BAD_INPUT, OVER_BUDGET = 2, 3
+_PAPER = "in tables, one unit a column, and booktabs in LaTeX"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -40,6 +41,21 @@ def _sizes(text: str) -> list[int]:
     return [int(size) for size in text.split(",")]
 
 
+def _length(text: str) -> int:
+    if re.search(r"\d\s*[km]$", text.strip(), re.IGNORECASE):
+        raise ValueError(f"{text!r} could count in 1000s or 1024s; write all its digits")
+    return amounts.parse_quantity(text, unit="tokens")
+
+
+def _efficiency(text: str) -> tuple[str, float]:
+    name, _, value = text.replace(",", ".").partition("=")
+    try:
+        number = float(value.strip().removesuffix("%"))
+    except ValueError:
+        raise ValueError(f"{text!r} is not one efficiency; write it like matmul=0.8") from None
+    return name.strip(), number / 100 if "%" in value else number
+
+
 def _steps(text: str) -> tuple[int, int]:
     match = re.fullmatch(r"(\d+)(?:-(\d+))?", text.strip())
     first, last = (int(match[1]), int(match[2] or match[1])) if match else (0, 0)
@@ -62,14 +78,20 @@ def build_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, purpose, add_own in (
         ("model", "size a model from its name or code, without its weights", _model),
+        ("plan", "find how to train or serve a model on some GPUs, and how fast", _plan),
         ("run", "profile an unmodified script, and pass on its exit status", _run),
         ("show", "report a saved profile, merge those of ranks, or list those of models", _show),
         ("diff", "compare two saved profiles", _diff),
     ):
-        command = commands.add_parser(name, help=purpose, description=purpose.capitalize() + ".")
+        command = commands.add_parser(
+            name, help=purpose, description=f"{purpose[0].upper()}{purpose[1:]}."
+        )
         add_own(command.add_argument)
-        _add_report_flags(command, is_diff=name == "diff")
-        _add_budget_flags(command, is_diff=name == "diff")
+        if name != "plan":
+            _add_report_flags(command, is_diff=name == "diff")
+            _add_budget_flags(command, is_diff=name == "diff")
+        if name != "diff":
+            _add_hardware_flags(command)
         command.add_argument("--traceback", action="store_true", help="show where an error arose")
     return parser
 
@@ -81,19 +103,16 @@ def _model(add: Any) -> None:
         help="hf:FOLDER (or a hub name), torchvision:NAME, timm:NAME, package.module:factory or"
         " file.py:factory; several make one table",
     )
-    add(
-        "--input",
-        action="append",
-        dest="inputs",
-        metavar="SHAPE",
-        help="one input, as 1x3x224x224, 1x128:int64 or name=1x128:int64; repeat it for more",
-    )
     sizes = {"type": _explaining(_sizes), "metavar": "N[,N...]"}
     add("--batch", **sizes, help="the batch size (default: 1); several make a sweep")
     add("--seq", **sizes, help="the sequence length (default: 128); several make a sweep")
-    add("--image", metavar="HxW", help="the image in a vision-language prompt, as 448x448, or none")
     add("--device", help="run for real on this torch device, and time it")
-    add("--repeat", type=int, metavar="N", help="with --device, also time N unprofiled runs")
+    add(
+        "--repeat",
+        type=int,
+        metavar="N",
+        help="with --device, how many runs to time (default: up to 10, in about 5 s)",
+    )
     add("--decode", action="store_true", help="a prefill of --seq tokens, then one decode step")
     add("--train", action="store_true", help="a training step: forward, backward and optimizer")
     add(
@@ -112,16 +131,59 @@ def _model(add: Any) -> None:
         metavar="N",
         help="split each layer over this many GPUs, by the model's own plan",
     )
-    _weights(add)
+    _add_model_flags(add)
 
 
-def _weights(add: Any) -> None:
+def _plan(add: Any) -> None:
+    add("spec", help="the model, as for patchprof model")
+    add("--gpus", type=int, metavar="N", help="how many GPUs there are (default: 1)")
+    add(
+        "--seq",
+        type=_explaining(_length),
+        metavar="N",
+        help="the tokens in a sample, or in a prompt (default: 128)",
+    )
+    add(
+        "--tokens",
+        type=_amount("tokens"),
+        metavar="N",
+        help="give days and GPU-hours for this many, as 1T",
+    )
+    add("--decode", action="store_true", help="plan for serving, instead of training")
+    add("--shard", help="try only this sharding: ddp, zero1, zero2, or fsdp (also zero3)")
+    add("--tp", type=int, metavar="N", help="try only tensor-parallel groups of this size")
+    add(
+        "--efficiency",
+        type=_explaining(_efficiency),
+        action="append",
+        default=[],
+        metavar="NAME=VALUE",
+        help="replace one of the estimate's efficiencies, as matmul=0.8; repeat it for more",
+    )
+    _add_model_flags(add)
+    _add_output_flag(add, ".html, .csv, .md, .rst, .tex or .txt")
+    add("--paper", action="store_true", help=_PAPER)
+
+
+def _add_model_flags(add: Any) -> None:
+    add(
+        "--input",
+        action="append",
+        dest="inputs",
+        metavar="SHAPE",
+        help="one input, as 1x3x224x224, 1x128:int64 or name=1x128:int64; repeat it for more",
+    )
+    add("--image", metavar="HxW", help="the image in a vision-language prompt, as 448x448, or none")
     add("--dtype", help="the weights' type, such as bfloat16 (default: the model's own)")
     add(
         "--precision",
         help="bf16-mixed or fp16-mixed, with float32 master weights; or pure bf16, fp16 or fp32",
     )
-    add("--quantize", metavar="FORMAT", help="store the weights as nf4, int8, fp8 or mxfp4")
+    add(
+        "--quantize",
+        metavar="FORMAT",
+        help="nf4, int8, fp8 or mxfp4 weights; none ignores the config's",
+    )
     add(
         "--optimizer",
         help="adamw (the default), adamw-fused, adamw-8bit, adam, adafactor, sgd, momentum or none",
@@ -158,9 +220,7 @@ def _diff(add: Any) -> None:
     add("new", help="the later profile")
 
 
-def _add_report_flags(command: argparse.ArgumentParser, is_diff: bool) -> None:
-    add = command.add_argument_group("report").add_argument
-    suffixes = ".txt, .md or .html" if is_diff else ".json, .html, .csv, .md, .rst, .tex or .txt"
+def _add_output_flag(add: Any, suffixes: str) -> None:
     add(
         "-o",
         "--output",
@@ -169,6 +229,12 @@ def _add_report_flags(command: argparse.ArgumentParser, is_diff: bool) -> None:
         metavar="FILE",
         help=f"also save as {suffixes}",
     )
+
+
+def _add_report_flags(command: argparse.ArgumentParser, is_diff: bool) -> None:
+    add = command.add_argument_group("report").add_argument
+    suffixes = ".txt, .md or .html" if is_diff else ".json, .html, .csv, .md, .rst, .tex or .txt"
+    _add_output_flag(add, suffixes)
     add("--convention", choices=CONVENTIONS, default="all", help="what the FLOPs include")
     if is_diff:
         return
@@ -180,8 +246,7 @@ def _add_report_flags(command: argparse.ArgumentParser, is_diff: bool) -> None:
     add("--match", metavar="TEXT", help="only names or types with this text, or fitting this glob")
     add("--no-fold", dest="fold", action="store_const", const=False, help="list repeated blocks")
     add("--skip-masked", action="store_true", help="leave out the pairs that attention masks")
-    add("--paper", action="store_true", help="in tables, one unit a column, and booktabs in LaTeX")
-    _add_hardware_flags(command)
+    add("--paper", action="store_true", help=_PAPER)
 
 
 def _add_hardware_flags(command: argparse.ArgumentParser) -> None:
@@ -192,7 +257,7 @@ def _add_hardware_flags(command: argparse.ArgumentParser) -> None:
         help="estimate for this device, such as H100 or A100:tf32; measure finds this machine's"
         " peaks, and measure:cpu those of one torch device",
     )
-    rate = {"type": _amount("bytes a second"), "metavar": "RATE"}
+    rate: dict[str, Any] = {"type": _amount("bytes a second"), "metavar": "RATE"}
     add(
         "--peak-flops",
         type=_amount("FLOP/s"),

@@ -1,5 +1,6 @@
 """The facts at the head of a report, in words."""
 
+from collections import Counter
 from statistics import mean, pstdev
 
 from ..results import units
@@ -7,6 +8,8 @@ from ..results.devices import Peaks
 from ..results.measurements import Measurements
 from ..results.records import MODULE, PHASES
 from . import outlook
+
+_WORTH_LISTING = 2**20  # bytes. A host holds a few scalars for any device.
 
 
 def title(profile: Measurements) -> str:
@@ -38,7 +41,17 @@ def phases(profile: Measurements) -> list[str]:
 
 
 def facts(profile: Measurements, peaks: Peaks | None, phase: str | None = None) -> list[str]:
-    tellers = _setup, _timing, _batches, _generation, _memory, _peaks, _collectives, _ranks
+    tellers = (
+        _setup,
+        _timing,
+        _batches,
+        _generation,
+        reprocessing,
+        _memory,
+        _peaks,
+        _collectives,
+        _ranks,
+    )
     found = [tell(profile) for tell in tellers]
     return list(filter(None, found + (outlook.sentences(profile, peaks, phase) if peaks else [])))
 
@@ -66,7 +79,8 @@ def _timing(profile: Measurements) -> str:
     if (timing := profile.timing) is None:
         return ""
     median, low, high = map(units.duration, (timing.median, timing.low, timing.high))
-    parts = [f"{median}, the median of {timing.runs} unprofiled runs (half took {low} to {high})"]
+    runs = f"the median of {timing.runs} runs without the profiler (half took {low} to {high})"
+    parts = [f"{median}, {runs if timing.runs > 1 else 'in 1 run without the profiler'}"]
     for amount, name in ((timing.samples, "samples"), (timing.tokens, "tokens")):
         if amount and timing.median:
             parts.append(f"{units.count(amount / timing.median)} {name}/s")
@@ -98,6 +112,25 @@ def _generation(profile: Measurements) -> str:
     return f"Prefill, which is not in the figures above: {prefill}. KV cache: {cache}."
 
 
+def reprocessing(profile: Measurements) -> str:
+    """A layer in a decode step should meet each sequence's new token once, and no earlier one."""
+    if profile.setup.get("task") != "decode":
+        return ""
+    excess: Counter[str] = Counter()
+    for row in profile.modules:
+        once = profile.extras["batch"] * sum(weight.whole for weight in row.weights)
+        macs = sum(w.macs for w in row.work if profile.operators[w.op].kind == "matmul")
+        if any(len(weight.shape) > 1 for weight in row.weights) and macs > 2 * once:
+            excess[row.name.rpartition(".")[2]] += macs - once
+    if sum(excess.values()) <= profile.macs() / 4:
+        return ""
+    [(layer, _)] = excess.most_common(1)
+    return (
+        f"This code re-expands its whole cache at each decode step, in {layer}. A server would not,"
+        " so it would decode faster and in less memory."
+    )
+
+
 def _memory(profile: Measurements) -> str:
     memory = profile.memory()
     parts = {
@@ -114,7 +147,8 @@ def _memory(profile: Measurements) -> str:
 
 
 def _peaks(profile: Measurements) -> str:
-    peaks = {place: size for place, size in profile.peak_bytes_by_device.items() if size}
+    by_device = profile.peak_bytes_by_device.items()
+    peaks = {place: size for place, size in by_device if size >= _WORTH_LISTING}
     listed = ", ".join(f"{place} {units.size(size)}" for place, size in sorted(peaks.items()))
     return f"Peak by device: {listed}." if len(peaks) > 1 else ""
 

@@ -1,0 +1,126 @@
+"""What training and serving plans share: the hardware, and trying one set-up after another."""
+
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+
+from ..reports import outlook
+from ..reports.columns import Column
+from ..reports.listing import Listing
+from ..reports.profile import Profile
+from ..reports.selection import Line
+from ..results import devices, estimate, fitting
+from ..results.devices import Peaks
+from ..results.estimate import Efficiencies
+from ..sizing.request import Request
+
+_WIDEST_TP = 8  # wider groups leave each GPU too little of a layer
+MORE_GPUS = 5  # doublings to try where nothing fits
+WHOLE = "{:,.0f}".format
+FIT_COLUMNS = {
+    "fits": Column("fits", lambda fits: "yes" if fits else "no", is_text=True),
+    "remark": Column("", str, is_text=True),
+}
+
+
+class Plan(Listing):
+    """The ways to train or serve a model on some GPUs, best first."""
+
+    def rows(self) -> list[Line]:
+        """Plain dictionaries with exact figures. What does not apply to a set-up is None."""
+        return [{key: line.get(key) for key in self.columns} for line in self.lines]
+
+
+@dataclass
+class Cluster:
+    """Some GPUs of one kind."""
+
+    device: str | Peaks
+    efficiencies: Efficiencies
+
+    def __post_init__(self) -> None:
+        self.peaks = devices.peaks_at(self.device, {"fp16": 1})
+        if not (self.peaks.memory and self.peaks.bandwidth):
+            raise ValueError(
+                "a plan needs the device's bandwidth and memory; give Peaks(flops, bandwidth,"
+                " memory), or --bandwidth and --capacity"
+            )
+        self.memory = self.peaks.memory
+        self.name = self.peaks.name.removesuffix(" (fp16)")
+        lacks_bf16 = self.peaks.rates and "bf16" not in self.peaks.rates
+        self.half = "fp16" if lacks_bf16 else "bf16"
+
+    def holds(self, peak: int) -> bool:
+        return peak <= fitting.usable_bytes(self.memory)
+
+    def fit(self, peak: int) -> Line:
+        """The cells of `FIT_COLUMNS`, and the peak."""
+        is_tight = fitting.verdict(peak, self.memory) == fitting.TIGHT
+        remark = fitting.TIGHT if is_tight else None
+        return {"peak_bytes": peak, "fits": self.holds(peak), "remark": remark}
+
+    def seconds(self, work: Profile) -> float:
+        peaks = devices.peaks_for(work, self.device)
+        return estimate.likely_time(work, peaks, self.efficiencies).seconds
+
+    def tensor_groups(self, gpus: int, chosen: int | None) -> list[int]:
+        """A group stays inside a host, since every layer waits for its collectives."""
+        widest = min(self.peaks.host_size, _WIDEST_TP)
+        return (
+            [chosen]
+            if chosen
+            else [size for size in (1, 2, 4, 8) if size <= widest and not gpus % size]
+        )
+
+    def legend(self) -> list[str]:
+        return [
+            "Every time and rate is an estimate (docs/planning.rst).",
+            outlook.room(self.memory),
+        ]
+
+
+class Trials:
+    """The lines of the set-ups that the model allows, and why it refused any others."""
+
+    def __init__(self, line_of: Callable[[Request], Line], rate: str) -> None:
+        self._line_of, self._rate = line_of, rate
+        self._lines: list[Line] = []
+        self._problems: dict[str, ValueError] = {}
+
+    def run(self, request: Request) -> float | None:
+        """Its rate, which is 0 if it does not fit, and None if it cannot exist."""
+        try:
+            line = self._line_of(request)
+        except ValueError as error:
+            self._problems.setdefault(str(error), error)
+            return None
+        self._lines.append(line)
+        return line.get(self._rate, 0.0)
+
+    def best_first(self) -> list[Line]:
+        if not self._lines:
+            raise next(iter(self._problems.values()))
+        return sorted(self._lines, key=lambda line: (-line.get(self._rate, 0), line["peak_bytes"]))
+
+    def left_out(self) -> list[str]:
+        return [f"Some set-ups are left out: {problem}." for problem in self._problems]
+
+
+def first_that_fits(
+    requests: Iterable[Request], peak_of: Callable[[Request], int], cluster: Cluster
+) -> Request | None:
+    for request in requests:
+        with suppress(ValueError):  # the model does not allow it
+            if cluster.holds(peak_of(request)):
+                return request
+    return None
+
+
+def nothing_fits(remedies: list[str], otherwise: str) -> str:
+    if not remedies:
+        return f"Nothing fits, nor would {otherwise}; try a shorter --seq, or a larger GPU."
+    return f"Nothing fits. What would: {'; or '.join(remedies)}."
+
+
+def gpus(number: int) -> str:
+    return f"{number:,} GPU{'s' * (number > 1)}"

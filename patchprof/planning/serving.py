@@ -1,0 +1,105 @@
+"""A plan for serving: how many sequences fit at once, and how fast their tokens come."""
+
+from dataclasses import dataclass, field, replace
+
+from ..reports import summary
+from ..reports.columns import Column
+from ..reports.selection import Line
+from ..results import units
+from ..sizing.request import Request
+from . import options
+from .options import WHOLE, Cluster, Plan, Trials
+from .sizer import Sizer
+from .sketch import Sketch
+
+_CACHE_COPY = "cat"  # how transformers appends to a cache, where a server writes in place
+_COLUMNS = {
+    "tp": Column("tp", str),
+    "replicas": Column("replicas", WHOLE),
+    "weight_bytes": Column("weights", units.size),
+    "cache_bytes": Column("cache/seq", units.size),
+    "batch": Column("batch", WHOLE),
+    "sequences": Column("sequences", WHOLE),
+    "peak_bytes": Column("peak", units.size),
+    **options.FIT_COLUMNS,
+    "first_token_seconds": Column("first token", units.duration),
+    "seconds": Column("next token", units.duration),
+    "tokens_per_second": Column("tokens/s", WHOLE),
+}
+
+
+@dataclass
+class Serving:
+    sizer: Sizer
+    cluster: Cluster
+    request: Request  # its tp, if it has one, is the only one to try
+    remarks: dict[str, None] = field(default_factory=dict)
+
+    def plan(self, heading: str) -> Plan:
+        trials = Trials(self._line, "tokens_per_second")
+        for tp in self.cluster.tensor_groups(self.request.ranks, self.request.tp):
+            trials.run(replace(self.request, tp=tp))
+        lines, left_out = trials.best_first(), trials.left_out()
+        model_notes = [*filter(None, self.remarks), *(f"Note: {n}." for n in self.sizer.notes)]
+        notes = [
+            "Weights, cache and peak are one GPU's. The batch is the most sequences that a replica"
+            " holds at this context, both as it decodes them and as it prefills the last. The first"
+            " token is a lone prompt's, and the next is at that batch. Sequences and tokens/s are"
+            " for all the GPUs, and count decoding alone.",
+            *self.cluster.legend(),
+        ]
+        advice = [] if lines[0]["fits"] else [self._remedies()]
+        said = [*advice, *notes, *left_out, *model_notes]
+        return Plan(heading, _COLUMNS, lines, said, list(self.sizer.warnings), paper=False)
+
+    def _line(self, request: Request) -> Line:
+        prefill = self._prefill(request)
+        batch, step = self.sizer.largest_batch(
+            request, lambda step, batch: self.cluster.holds(_peak(prefill, step, batch))
+        )
+        self.remarks[summary.reprocessing(step.sample)] = None
+        replicas = request.ranks // request.tensor_ranks
+        line = {
+            "tp": request.tensor_ranks,
+            "replicas": replicas,
+            "weight_bytes": prefill.amounts["weight_bytes"],
+            "cache_bytes": prefill.amounts["cache_bytes"],
+            "batch": batch,
+            "sequences": batch * replicas,
+            **self.cluster.fit(_peak(prefill, step, max(batch, 1))),
+        }
+        if not batch:
+            return line
+        if batch > 1 and "active_params" in self.sizer.whole.extras:
+            step = self.sizer.sketch(
+                replace(request, batch=batch)
+            )  # which experts are read is no line
+        seconds = self.cluster.seconds(step.work(without=_CACHE_COPY))
+        return line | {
+            "first_token_seconds": self.cluster.seconds(prefill.work()),
+            "seconds": seconds,
+            "tokens_per_second": batch * replicas / seconds,
+        }
+
+    def _prefill(self, request: Request) -> Sketch:
+        return self.sizer.sketch(replace(request, batch=1, decode=False))
+
+    def _remedies(self) -> str:
+        """Replicas add no room, so only a wider tensor-parallel group or smaller weights can."""
+        base, found = replace(self.request, batch=1), []
+        widest = self.cluster.tensor_groups(base.ranks, base.tp)[-1]
+        wider = (replace(base, gpus=tp, tp=tp) for tp in (2, 4, 8, 16, 32) if tp > widest)
+        if more := options.first_that_fits(wider, self._lone_peak, self.cluster):
+            found.append(f"{options.gpus(more.ranks)} (--gpus {more.ranks} --tp {more.ranks})")
+        packed = (replace(base, tp=widest, quantize=name) for name in ("int8", "nf4"))
+        if smaller := options.first_that_fits(packed, self._lone_peak, self.cluster):
+            found.append(f"quantised weights (--quantize {smaller.quantize})")
+        return options.nothing_fits(found, "more GPUs or quantised weights")
+
+    def _lone_peak(self, request: Request) -> int:
+        return _peak(self._prefill(request), self.sizer.sketch(request), 1)
+
+
+def _peak(prefill: Sketch, step: Sketch, batch: int) -> int:
+    """A server prefills one prompt at a time, beside the caches of the other sequences."""
+    return max(step.peak_bytes, prefill.peak_bytes + (batch - 1) * prefill.amounts["cache_bytes"])

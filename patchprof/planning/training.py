@@ -1,0 +1,138 @@
+"""A plan for training: each sensible set-up at the largest batch that fits."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+
+from ..reports.columns import Column
+from ..reports.selection import Line
+from ..results import units
+from ..sizing.request import Request
+from . import options
+from .options import WHOLE, Cluster, Plan, Trials
+from .sizer import Sizer
+
+_USUAL_RANK = 16  # of the adapters in a remedy
+_SHARDINGS = ("ddp", "zero2", "fsdp")
+_COLUMNS = {
+    "shard": Column("shard", str, is_text=True),
+    "tp": Column("tp", str),
+    "checkpointing": Column("checkpointing", lambda on: "yes" if on else "no", is_text=True),
+    "batch": Column("batch", WHOLE),
+    "peak_bytes": Column("peak", units.size),
+    **options.FIT_COLUMNS,
+    "seconds": Column("step", units.duration),
+    "samples_per_second": Column("samples/s", "{:,.1f}".format),
+    "tokens_per_second": Column("tokens/s", WHOLE),
+    "mfu": Column("MFU", "{:.1%}".format),
+    "days": Column("days", lambda days: WHOLE(days) if days >= 100 else f"{days:.3g}"),
+    "gpu_hours": Column("GPU-hours", units.count),
+}
+
+
+@dataclass
+class Training:
+    sizer: Sizer
+    cluster: Cluster
+    request: Request  # its sharding and tp, if it has any, are the only ones to try
+    tokens: float | None
+
+    def plan(self, heading: str) -> Plan:
+        is_text = "seq" in self.sizer.whole.extras
+        if self.tokens and not is_text:
+            raise ValueError("this model's input is not tokens, so --tokens does not apply")
+        trials = Trials(self._line, "tokens_per_second" if is_text else "samples_per_second")
+        untried = self._try_set_ups(trials)
+        lines, left_out = trials.best_first(), [*trials.left_out(), *untried]
+        model_notes = [f"Note: {note}." for note in self.sizer.notes]
+        notes = [
+            "The batch is one replica's, which a tensor-parallel group shares. The peak is one"
+            " GPU's, at batch 1 if none fits. Rates are for all the GPUs together.",
+            *self.cluster.legend(),
+        ]
+        can_checkpoint = any(line["checkpointing"] for line in lines)
+        advice = [] if lines[0]["fits"] else [self._remedies(can_checkpoint)]
+        said = [*advice, *notes, *left_out, *model_notes]
+        return Plan(heading, _COLUMNS, lines, said, list(self.sizer.warnings), paper=False)
+
+    def _try_set_ups(self, trials: Trials) -> list[str]:
+        """Tensor-parallel groups widen until that stops paying. Returns a note if it did."""
+        groups, best = self.cluster.tensor_groups(self.request.ranks, self.request.tp), 0.0
+        for tp in groups:
+            rates = [_try_layout(trials, layout) for layout in self._layouts(tp)]
+            if max(rates) < best and tp != groups[-1]:
+                return [f"No tp above {tp} was tried, since {tp} gains nothing; --tp tries one."]
+            best = max(best, *rates)
+        return []
+
+    def _layouts(self, tp: int) -> list[Request]:
+        """A model that needs tensor parallelism also needs its replicas sharded."""
+        base = replace(self.request, tp=tp)
+        if base.shard or base.ranks == tp:
+            return [base]
+        return [replace(base, shard=shard) for shard in (_SHARDINGS if tp == 1 else ["fsdp"])]
+
+    def _line(self, request: Request) -> Line:
+        holds = self.cluster.holds
+        batch, sketch = self.sizer.largest_batch(request, lambda at, _: holds(at.peak_bytes))
+        line = {
+            "shard": request.sharding or "none",
+            "tp": request.tensor_ranks,
+            "checkpointing": request.checkpointing,
+            "batch": batch,
+            **self.cluster.fit(sketch.peak_bytes),
+        }
+        if not batch:
+            return line
+        work = sketch.work()
+        line["seconds"] = seconds = self.cluster.seconds(work)
+        line["mfu"] = work.mfu(self.cluster.device, seconds=seconds)
+        samples = batch * (request.ranks // request.tensor_ranks) / seconds
+        if "seq" not in work.extras:
+            return line | {"samples_per_second": samples}
+        line["tokens_per_second"] = rate = samples * work.extras["seq"]
+        if self.tokens:
+            hours = self.tokens / rate / 3600
+            line |= {"days": hours / 24, "gpu_hours": hours * request.ranks}
+        return line
+
+    def _remedies(self, can_checkpoint: bool) -> str:
+        """Each is sized, at batch 1 in the set-up that needs least memory."""
+        base = replace(self.request, batch=1, tp=None, shard="fsdp", checkpointing=can_checkpoint)
+        found = []
+        if more := self._first_that_fits(self._more_gpus(base)):
+            split = f" and tp {more.tp}" * (more.tensor_ranks > 1)
+            found.append(f"{options.gpus(more.ranks)} with fsdp{split} (--gpus {more.ranks})")
+        rank = base.lora or _USUAL_RANK
+        adapted = replace(base, lora=rank, precision=self.cluster.half, dtype=None)
+        if not base.lora and self._first_that_fits([adapted]):
+            found.append(f"LoRA (--lora {rank})")
+        packed = [replace(adapted, quantize="nf4", shard=shard) for shard in ("fsdp", "ddp")]
+        if base.quantize != "nf4" and self._first_that_fits(packed[: 1 + (base.ranks > 1)]):
+            found.append(f"QLoRA (--lora {rank} --quantize nf4)")
+        return options.nothing_fits(found, "more GPUs, LoRA or QLoRA")
+
+    def _more_gpus(self, base: Request) -> Iterator[Request]:
+        """Doublings, from the first that has room for the weights, gradients and state alone."""
+        state = self.sizer.sketch(replace(base, gpus=1)).amounts["state_bytes"]
+        gpus = 2 * base.ranks
+        while not self.cluster.holds(state // gpus):
+            gpus *= 2
+        for count in (gpus * 2**n for n in range(options.MORE_GPUS)):
+            for tp in dict.fromkeys((1, self._widest_group(count))):
+                yield replace(base, gpus=count, tp=tp)
+
+    def _widest_group(self, gpus: int) -> int:
+        heads = self.sizer.whole.extras.get("kv_heads", 1)
+        return max(tp for tp in self.cluster.tensor_groups(gpus, None) if not heads % tp)
+
+    def _first_that_fits(self, requests: Iterable[Request]) -> Request | None:
+        return options.first_that_fits(
+            requests, lambda request: self.sizer.sketch(request).peak_bytes, self.cluster
+        )
+
+
+def _try_layout(trials: Trials, layout: Request) -> float:
+    """Its best rate. What does not fit with checkpointing is not tried without."""
+    with_checkpointing = trials.run(replace(layout, checkpointing=True))
+    without = None if with_checkpointing == 0 else trials.run(layout)
+    return max(with_checkpointing or 0.0, without or 0.0)
