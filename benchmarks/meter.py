@@ -14,7 +14,7 @@ from torch import nn
 
 import patchprof
 
-STEPS = 2000
+STEPS = 3000
 
 
 def llama():

@@ -46,7 +46,7 @@ def _run(op, sample, backward):
 
 def check_operator(op, backward=False, limit=None):
     outcome, backward = Outcome(), backward and op.supports_autograd
-    is_repeatable = not op.has_nondeterministic_output and "empty" not in op.name
+    is_repeatable = not getattr(op, "has_nondeterministic_output", False) and "empty" not in op.name
     for plain, twin in zip(
         _samples(op, backward, limit), _samples(op, backward, limit), strict=True
     ):

@@ -47,7 +47,7 @@ class StepMeter(Guarded):
         self.abandon()
         self.step, self._chosen, self._tally = 0, self._given, None
         self.profile: Profile | None = None  # of the latest step that was chosen
-        self.has_failed = False
+        self.has_failed = self._begins_update = False
 
     def abandon(self) -> None:
         self._pending: Profile | None = None
@@ -75,7 +75,7 @@ class StepMeter(Guarded):
             self.abandon()
         self._tally = self._tally or Tally(model, self._device, self._skip_masked, self._first)
         self.step = self._tally.step = self.step + 1
-        self._tally.begin_update()
+        self._begins_update = True
         if self.step in self._chosen or (self._every and self.step % self._every == 0):
             self._pending = self._running.enter_context(profile(model, trace=self._wants_trace))
         if not by_batch:
@@ -85,7 +85,8 @@ class StepMeter(Guarded):
     def begin_batch(self, batch: Any) -> None:
         if self._tally is not None:
             self._tally.end_batch()
-            self._tally.begin_batch(outline(batch), must_count=self._pending is not None)
+            self._tally.begin_batch(outline(batch), self._begins_update, self._pending is not None)
+            self._begins_update = False
 
     @guarded
     def end_batch(self) -> None:

@@ -83,6 +83,6 @@ register(
     " profiler::_record_function_enter profiler::_record_function_enter_new"
     " profiler::_record_function_exit inductor::resize_storage_bytes_ c10d::check_for_nan"
     " _c10d_functional::wait_tensor _c10d_functional::_wrap_tensor_autograd"
-    " _dtensor::mesh_get_process_group",
+    " _dtensor::mesh_get_process_group fsdp::record_grad_output_stream",
     BOOKKEEPING,
 )

@@ -20,15 +20,18 @@ def outline(batch: Any) -> Outline:
 
     If it is a matrix of integers, its elements are the tokens.
     """
-    tensors: list[Any] = []
-    _collect((batch,), tensors, _DEEPEST)
-    if not tensors:
-        return (), 0, 0
-    main = tensors[0]
-    if len(tensors) > 1 and isinstance(batch, (dict, Mapping)):
-        ids = batch.get("input_ids")
-        main = ids if type(ids) is Tensor and not ids.is_nested else main
-    shapes, shape = tuple([tensor.shape for tensor in tensors]), main.shape
+    shapes: Shapes
+    if type(batch) is Tensor and not batch.is_nested:
+        main, shape = batch, batch.shape
+        shapes = (shape,)
+    else:
+        tensors: list[Any] = []
+        _collect((batch,), tensors, _DEEPEST)
+        if not tensors:
+            return (), 0, 0
+        ids = batch.get("input_ids") if isinstance(batch, (dict, Mapping)) else None
+        main = ids if type(ids) is Tensor and not ids.is_nested else tensors[0]
+        shapes, shape = tuple([tensor.shape for tensor in tensors]), main.shape
     has_tokens = len(shape) == 2 and main.dtype in _TOKEN_TYPES
     return shapes, shape[0] if shape else 1, shape[0] * shape[1] if has_tokens else 0
 

@@ -16,6 +16,13 @@ class Guarded:
         """Put torch back as it was."""
         raise NotImplementedError
 
+    def give_up(self, error: Exception) -> None:
+        if not self.has_failed:
+            self.has_failed = True
+            with suppress(Exception):
+                self.abandon()
+            warn(f"profiling failed, and is off for the rest of this run: {error!r}")
+
 
 def guarded(method: _F) -> _F:
     """After any such method of an object has failed, they all do nothing and return None."""
@@ -27,10 +34,7 @@ def guarded(method: _F) -> _F:
         try:
             return method(self, *args, **kwargs)
         except Exception as error:
-            self.has_failed = True
-            with suppress(Exception):
-                self.abandon()
-            warn(f"profiling failed, and is off for the rest of this run: {error!r}")
+            self.give_up(error)
             return None
 
     return cast(_F, run)

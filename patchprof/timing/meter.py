@@ -1,6 +1,6 @@
 """A meter that stays on for a whole training run."""
 
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from torch.nn import Module
@@ -37,13 +37,18 @@ class Meter(Guarded):
 
     def step(self, batch: Any) -> AbstractContextManager[None]:
         """Put this around all of one step's work. `batch` is whatever holds its input tensors."""
-        found = self._outline(batch)
-        if found is not None and not found[0]:
+        try:
+            found = outline(batch)
+        except Exception as error:
+            self.give_up(error)
+        if self.has_failed:
+            return nullcontext()
+        if not found[0]:
             raise TypeError(
                 f"the meter follows a batch's shapes, and this {type(batch).__name__} holds no"
                 " tensor; give step() the tensors that go into the model"
             )
-        return _Step(self, found)
+        return _Step((self, found))
 
     @property
     def total_flops(self) -> int:
@@ -72,39 +77,28 @@ class Meter(Guarded):
     def _metrics(self) -> dict[str, float]:
         return self._tally.metrics()
 
-    @guarded
-    def _outline(self, batch: Any) -> Outline:
-        return outline(batch)
 
-    @guarded
-    def _begin(self, batch: Outline) -> None:
-        tally = self._tally
-        if tally.trained is None or tally.trained.grad is None:
-            tally.begin_update()
-        tally.begin_batch(batch)
-
-    @guarded
-    def _end(self, has_raised: bool) -> None:
-        if has_raised:
-            self._tally.abandon()
-        else:
-            self._tally.end_batch()
-            self._tally.end_step()
-
-
-class _Step:
-    __slots__ = ("_meter", "_batch")
-
-    def __init__(self, meter: Meter, batch: Outline) -> None:
-        self._meter, self._batch = meter, batch
+class _Step(tuple[Meter, Outline]):
+    """Every step runs this, so it makes few calls: a tuple is built in C, and no guard wraps."""
 
     def __enter__(self) -> None:
-        meter = self._meter
+        meter, batch = self
         if meter._is_in_step:
             raise RuntimeError("this meter is already inside a step; steps cannot be nested")
-        meter._begin(self._batch)
+        try:
+            tally = meter._tally
+            tally.begin_batch(batch, tally.trained is None or tally.trained.grad is None)
+        except Exception as error:
+            meter.give_up(error)
         meter._is_in_step = True
 
-    def __exit__(self, error: type | None, *details: object) -> None:
-        self._meter._is_in_step = False
-        self._meter._end(error is not None)
+    def __exit__(self, raised: type | None, value: object, traceback: object) -> None:
+        meter = self[0]
+        meter._is_in_step = False
+        try:
+            if raised:
+                meter._tally.abandon()
+            else:
+                meter._tally.end_step()
+        except Exception as error:
+            meter.give_up(error)

@@ -21,7 +21,7 @@ _requires_grad = attrgetter("requires_grad")
 
 
 class Tally:
-    """A step is one or more batches, each between `begin_batch` and `end_batch`, then `end_step`.
+    """A step is one or more batches, each opened by `begin_batch`, and then `end_step`.
 
     Nothing is counted before `first_counted`. Earlier steps get their costs from later ones.
     """
@@ -49,11 +49,10 @@ class Tally:
         self._parameters = list(self._model.parameters())
         self.trained = next(filter(_requires_grad, self._parameters), None)
 
-    def begin_update(self) -> None:
-        """Gradients start afresh. The batches that begin and end an update cost a little more."""
-        self._batches_an_update, self._in_update = self._in_update or 1, 0
-
-    def begin_batch(self, outline: Outline, must_count: bool = False) -> None:
+    def begin_batch(self, outline: Outline, begins_update: bool, must_count: bool = False) -> None:
+        """The batches that begin and end an optimizer's update cost a little more or less."""
+        if begins_update:
+            self._batches_an_update, self._in_update = self._in_update or 1, 0
         shapes, samples, tokens = outline
         trained = tuple(map(_requires_grad, self._parameters))
         mode = self._model.training, torch.is_grad_enabled(), trained
@@ -85,6 +84,7 @@ class Tally:
         self._parts.append((cost, samples, tokens))
 
     def end_step(self) -> None:
+        self.end_batch()
         if self._parts:
             self._window.close(self._parts)
             self._parts, self._is_paused = [], False
