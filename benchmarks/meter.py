@@ -35,7 +35,7 @@ def mlp():
 
 
 def training(model, loss_of):
-    optimizer = torch.optim.AdamW(model.parameters())
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0)  # so that every step is the same
 
     def step(batch):
         loss_of(batch).backward()

@@ -45,7 +45,8 @@ register(
     " _sparse_semi_structured_apply _sparse_semi_structured_apply_dense"
     " quantized::cat quantized::dropout quantized::embedding_byte quantized::embedding_4bit"
     " quantized::linear_prepack quantized::linear_unpack quantized::conv2d_prepack"
-    " fsdp::all_gather_copy_in fsdp::chunk_cat fsdp::copy_ fsdp::split_with_sizes_copy",
+    " fsdp::all_gather_copy_in fsdp::chunk_cat fsdp::copy_ fsdp::split_with_sizes_copy"
+    " fsdp::chunk_cat_mixed_dtype",
     COPY,
 )
 register("index_copy index_fill masked_scatter", make_rule("copy", None, traffic.updates))

@@ -67,9 +67,11 @@ class Costs:
             return Cost._make((*(sum(each) // len(each) for each in figures), not is_sure))
         return Cost._make((*self._fit(key[1])[0].predict(terms_of(key[0], key[2:])), True))
 
-    def learn(self, key: Key, cost: Cost, step: int) -> None:
+    def learn(self, key: Key, cost: Cost, step: int) -> bool | None:
+        """Returns whether the count agrees with the earlier ones, if they say anything of it."""
+        agrees = None
         if key in self._counts or self._can_predict(key):
-            self._check(self.estimate(key), cost, 0.01 if key in self._counts else 0.05)
+            agrees = self._check(self.estimate(key), cost, 0.01 if key in self._counts else 0.05)
         counts = self._counts.pop(key, None) or deque(maxlen=_MOST_KEPT)
         counts.append(cost)
         self._counts[key] = counts  # the newest is last
@@ -80,16 +82,18 @@ class Costs:
             self._recount_at = step + _RECOUNT_AFTER[min(self._recounts, len(_RECOUNT_AFTER) - 1)]
         self._settled.clear()
         self._fits.clear()
+        return agrees
 
-    def _check(self, expected: Cost, counted: Cost, tolerance: float) -> None:
+    def _check(self, expected: Cost, counted: Cost, tolerance: float) -> bool:
         figure = 1 if counted.macs or expected.macs else 0
         if math.isclose(expected[figure], counted[figure], rel_tol=tolerance):
             self._doubts = max(self._doubts - 1, 0)
-            return
+            return True
         if not self._doubts:
             self._counts.clear()
             self._spare, self._recounts = _SPARE_COUNTS, -1
         self._doubts = _AGREEMENTS_TO_SETTLE
+        return False
 
     def _spend(self, step: int) -> bool:
         earned = (step - self._refilled_at) / _STEPS_A_COUNT

@@ -35,7 +35,7 @@ class Tally:
         self.step = 1
         self.profile: Profile | None = None  # of the latest batch that was counted
         self.peak: float | None = None
-        self._flops = self._macs = self._predicted_flops = 0
+        self._flops = self._macs = self._predicted_flops = self._sure_flops = 0
         self._early: Counter[Key] = Counter()
         self._parts: list[Part] = []
         self._in_update = self._batches_an_update = 0
@@ -111,7 +111,9 @@ class Tally:
             sum(counted.uncounted.values()),
         )
         if self.step > 1:  # the first step also fills caches, and an optimizer's state
-            self._costs.learn(key, cost, self.step)
+            self._review(self._costs.learn(key, cost, self.step), cost)
+        else:
+            self._sure_flops += cost.flops
         if missed := [name for name in counted.uncounted if name not in self._reported]:
             self._reported.update(missed)
             warn(f"the FLOPs and MFU are too low, since they leave out {', '.join(missed)}")
@@ -119,6 +121,14 @@ class Tally:
         self._read_model()
         self._follow_devices(counted)
         return cost
+
+    def _review(self, agrees: bool | None, counted: Cost) -> None:
+        """A count that disagrees casts doubt on every step since the last one that agreed."""
+        if agrees:
+            self._sure_flops = self._flops - self._predicted_flops
+        elif agrees is not None:
+            self._predicted_flops = self._flops - self._sure_flops
+        self._sure_flops += counted.flops
 
     def _follow_devices(self, counted: Profile) -> None:
         used = [device for device in counted.devices if device not in ("cpu", "meta")]

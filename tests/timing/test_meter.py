@@ -121,6 +121,8 @@ def test_a_change_that_no_shape_shows_is_found_by_a_recount():
     assert drive(meter, [x] * 400, lambda x: layer(layer(x))) < 12
     assert meter.total_macs == pytest.approx(64 * (60 + 2 * 400), rel=0.02)
     assert metrics(meter)["macs_per_step"] == 128
+    # The recount at step 67 leaves steps 3 to 66 in doubt.
+    assert metrics(meter)["predicted_share"] == 64 * 64 / meter.total_macs
 
 
 def test_a_cost_that_depends_on_data_gets_its_mean_and_is_called_predicted():
@@ -190,6 +192,37 @@ def test_a_gpu_is_timed_by_events_and_an_unfinished_step_is_not_waited_for(monke
     for event in Event.recorded[:3]:
         event.is_done = True
     assert window.metrics(None)["flops_per_second"] == (10 + 30) / 0.5
+
+
+def test_a_compiled_model_is_counted_eagerly_and_compiled_once():
+    compiled, ran = [], []
+
+    def backend(graph, inputs):
+        compiled.append(graph)
+        return lambda *args: (ran.append(1), graph(*args))[1]
+
+    model = torch.compile(Custom(lambda m, x: x @ m.w), backend=backend)
+    meter = Meter(model)
+    counted = drive(meter, [torch.ones(2, 8)] * 70, model)
+    assert (meter.total_macs, len(compiled), len(ran)) == (70 * 128, 1, 70 - counted)
+
+
+def test_under_accelerate_with_accumulation():
+    accelerator = pytest.importorskip("accelerate").Accelerator(
+        cpu=True, gradient_accumulation_steps=2
+    )
+    layer, batches = square(), [torch.ones(rows, 8) for rows in (2, 3, 7) * 8]
+    loader = torch.utils.data.DataLoader(batches, batch_size=None)
+    model, optimizer, loader = accelerator.prepare(
+        layer, torch.optim.Adam(layer.parameters()), loader
+    )
+    meter = Meter(model)
+    for x in loader:
+        with meter.step(x), accelerator.accumulate(model):
+            accelerator.backward(model(x).sum())
+            optimizer.step()
+            optimizer.zero_grad()
+    assert (meter.total_macs, metrics(meter)["predicted_share"]) == (2 * 64 * 12 * 8, 0)
 
 
 def test_masked_pairs_can_be_left_out():
