@@ -17,15 +17,16 @@ class Library(NamedTuple):
 LIBRARIES = {
     "deepspeed": Library("0.20"),
     "diffusers": Library("0.43"),
-    "lightning": Library("2.6", (2, 0), "its hooks and import paths are those of another API"),
+    "lightning": Library("2.6"),
     "peft": Library("0.22"),
     "timm": Library("1.0"),
-    "torchvision": Library("0.29", (0, 14), "it cannot build a model from its name"),
-    "transformers": Library("4.51, 4.57 and 5.27"),
+    "torchvision": Library("0.29"),
+    "transformers": Library("5.27", (5,), "many of its models cannot be sized without weights"),
 }
 
 
-def require(name: str) -> Any:
+def require(name: str, *, any_release: bool = False) -> Any:
+    """`any_release` is for a feature that the known differences do not touch."""
     package = name.partition(".")[0]
     known = LIBRARIES[package]
     try:
@@ -35,7 +36,8 @@ def require(name: str) -> Any:
             raise
         message = f"this needs {package}, which is not installed: pip install {package}"
         raise ModuleNotFoundError(message, name=package) from None
-    if tuple(map(int, re.findall(r"\d+", library.__version__))) < known.oldest:
+    release = tuple(map(int, re.findall(r"\d+", library.__version__)))
+    if release < known.oldest and not any_release:
         warnings.warn(
             f"patchprof may not work with {package} {library.__version__}: {known.before_that}."
             f" It has been tried with {known.tried}",

@@ -9,7 +9,7 @@ from .meter import MeteredCallback
 
 __all__ = ["PatchprofCallback"]
 
-_transformers = require("transformers")
+_transformers = require("transformers", any_release=True)  # tried from 4.51
 
 
 class PatchprofCallback(MeteredCallback, _transformers.TrainerCallback):  # type: ignore[name-defined]

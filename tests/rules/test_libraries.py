@@ -122,6 +122,37 @@ def test_mambas_scan_has_the_macs_of_its_reference(monkeypatch):
     assert run(lambda: extension.bwd(u, u, A, B, B)).macs() == 2 * p.macs()
 
 
+def test_mamba_2_has_the_macs_of_its_four_products(monkeypatch):
+    module = types.ModuleType("mamba_ssm.ops.triton.ssd_combined")
+    module._mamba_chunk_scan_combined_fwd = lambda x, dt, A, B, C, chunk_size: torch.empty_like(x)
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    x, B = torch.ones(2, 12, 6, 5), torch.ones(2, 12, 2, 7)  # 6 heads of 5, and 2 groups of 7
+
+    def products():
+        chunks, keys = x.view(2, 3, 4, 2, 3, 5), B.view(2, 3, 4, 2, 7)
+        scores = torch.einsum("bclgn,bcsgn->bclsg", keys, keys)
+        torch.einsum("bclsg,bcsghp->bclghp", scores, chunks)
+        states = torch.einsum("bclgn,bclghp->bcghpn", keys, chunks)
+        torch.einsum("bclgn,bcghpn->bclghp", keys, states)
+
+    p = run(lambda: module._mamba_chunk_scan_combined_fwd(x, None, None, B, B, chunk_size=4))
+    assert p.macs() == run(products).macs()
+
+
+def test_the_causal_convolution_has_the_macs_of_torchs():
+    x, weight = torch.ones(2, 6, 9), torch.ones(6, 4)
+    p = through_an_operator("DaoAILab::_causal_conv1d_fwd_cpp", x, x, weight)
+    assert p.macs() == run(torch.conv1d, torch.ones(2, 6, 9 + 3), weight[:, None], groups=6).macs()
+
+
+@pytest.mark.parametrize("layer", [nn.LSTM(32, 96, 2), nn.GRUCell(32, 96)])
+def test_the_traffic_of_a_quantised_recurrent_layer_has_its_weights(layer):
+    weights = sum(weight.numel() for weight in layer.parameters() if weight.dim() == 2)
+    model = torch.ao.quantization.quantize_dynamic(nn.Sequential(layer))
+    x = torch.ones(1, 1, 32) if isinstance(layer, nn.LSTM) else torch.ones(1, 32)
+    assert weights < run(model, x).bytes_moved() < 1.15 * weights
+
+
 LIGER = """
 import torch, patchprof
 import triton.language as tl

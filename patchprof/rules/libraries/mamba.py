@@ -39,6 +39,12 @@ def scan_function_backward(grads: tuple[Any, ...]) -> Counts:
     return scan_backward(None, *grads[:3])
 
 
+@prices("triton::mamba_ssm.ops.triton.selective_state_update._selective_scan_update_kernel", KIND)
+def scan_step(grid: Any, state_ptr: Tensor, x_ptr: Tensor) -> Counts:
+    """One step of the selective scan"""
+    return scan(None, x_ptr, x_ptr, state_ptr)
+
+
 @launches(f"{_CHUNKED}_fwd", KIND)
 def chunked_scan(
     out: Any, x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, chunk_size: int
