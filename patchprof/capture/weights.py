@@ -146,7 +146,7 @@ def _packed_weights(module: Module) -> Iterator[Weight]:
         name = "weight" if tensor.dim() > 1 else "bias"
         dtype = torch.float16 if is_half and name == "weight" else tensor.dtype
         size = _quantized_bytes(tensor) if tensor.is_quantized else tensor.numel() * dtype.itemsize
-        name, count = f"{name}_{number}" if number > 1 else name, tensor.numel()
+        name, count = f"{name}_{number}" if len(distinct) > 2 else name, tensor.numel()
         yield Weight(name, 0, FROZEN, tuple(tensor.shape), _name(dtype), count, count, size)
 
 

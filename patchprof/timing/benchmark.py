@@ -138,9 +138,11 @@ def _fitted(readings: dict[Any, Any], total: float, costs: tuple[float, float]) 
         place: intervals * (between if place.node.children or place.phase != FORWARD else inside)
         for place, (_, intervals) in readings.items()
     }
-    excess = sum(seconds for seconds, _ in readings.values()) - total
-    factor = min(max(excess, 0) / (sum(cost.values()) or 1), _MOST_COLDER)
-    own = {place: seconds - factor * cost[place] for place, (seconds, _) in readings.items()}
+    low, high = 0.0, float(_MOST_COLDER)
+    for _ in range(24):  # bisect for the multiple of that cost which leaves `total`
+        factor = (low + high) / 2
+        own = {place: max(found[0] - factor * cost[place], 0) for place, found in readings.items()}
+        low, high = (factor, high) if sum(own.values()) > total else (low, factor)
     scale = total / (sum(own.values()) or 1)  # any difference that is left is noise
     return {place: seconds * scale for place, seconds in own.items()}
 
