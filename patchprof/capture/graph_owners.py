@@ -18,7 +18,10 @@ from ..rules.tensors import tensors_in
 from .tree import Node
 
 MOST_NOTES = 2**18  # some ninety forward passes of a 70B model can wait for their backward pass
-_OLDER = "patchprof: older nodes"
+LEAF_NUMBER = 2**64 - 1
+# torch frees a node that Python has touched by recursion, which overflows on a deep graph. Python
+# frees nested containers without it, so each such node is held under this key by one that is newer.
+OLDER_NODES = "patchprof: older nodes"
 
 
 class Ledger:
@@ -92,21 +95,11 @@ def walk(value: Any, admit: Callable[[Any], Any] = bool) -> list[Any]:
             if admit(graph_node):
                 admitted.append(graph_node)
                 inputs = [above for above, _ in graph_node.next_functions if above is not None]
-                graph_node.metadata.setdefault(_OLDER, inputs)  # as `free_in_order` explains
+                graph_node.metadata.setdefault(OLDER_NODES, inputs)
                 pending += inputs
     return admitted
 
 
 def is_leaf(graph_node: Any) -> bool:
     """Whether it accumulates the gradient of its ``variable``."""
-    return type(graph_node).__name__ == "AccumulateGrad"
-
-
-def free_in_order(newer: Any, older: Any) -> None:
-    """torch frees a node that Python has touched by recursion, which overflows on a deep graph.
-
-    Python frees nested containers without it, so each node is held in its successor's dictionary.
-    Holding only lower numbers makes no cycle.
-    """
-    if sequence_number(older) < sequence_number(newer):
-        newer.metadata.setdefault(_OLDER, older)
+    return sequence_number(graph_node) == LEAF_NUMBER

@@ -32,12 +32,14 @@ class Costs:
 
 def _events(place: PhaseTotals) -> tuple[int, ...]:
     """Intervals, operators opened, free and priced calls, and slow calls by direction."""
-    free = priced = slow = 0
-    for totals in (operators := place.every_operator()):
-        free += 0 if totals.rule.traffic else totals.calls
-        priced += totals.calls if totals.rule.traffic else 0
-        slow += totals.slow_calls - 1  # the first is the one that opened it
-    by_direction = (0, slow + len(operators)) if place.phase == BACKWARD else (slow, 0)
+    operators, free, priced, slow = place.every_operator(), 0, 0, 0
+    for totals in operators:
+        if totals.rule.traffic:
+            priced += totals.calls
+        else:
+            free += totals.calls
+        slow += totals.slow_calls
+    by_direction = (0, slow) if place.phase == BACKWARD else (slow, 0)
     return place.intervals, len(operators), free, priced, *by_direction
 
 

@@ -22,7 +22,7 @@ from ..rules.variants import Variant, variant_of
 from . import scopes
 from .callers import MethodFinder
 from .clocks import Clock
-from .totals import OperatorTotals, PhaseTotals, describe
+from .totals import Kind, OperatorTotals, PhaseTotals, describe
 from .tree import Forest, Node
 
 WEIGHTLESS = "meta"  # the device of meta and fake tensors
@@ -31,7 +31,6 @@ WEIGHTLESS = "meta"  # the device of meta and fake tensors
 class Observer:
     """An option's view of a run. It owns its state, and overrides the events that it needs."""
 
-    needs_kernels = False  # whether it must see the operators inside a patched function
     needs_counts = False  # whether it must have each call's counts, even if a device must wait
 
     def started(self, recording: "Recording", undo: ExitStack) -> None: ...
@@ -88,6 +87,8 @@ class Recording:
     ) -> None:
         self.models, self.observers = models, observers
         self.listeners = {event: _listeners(observers, event) for event in _EVENTS}
+        self.needs_kernels = bool(self.listeners["kernel_ran"])  # even those in a patched function
+        self.needs_calls = bool(self.listeners["call_priced"])
         self.every_thread = every_thread  # or else other threads count only in known modules
         self.forest = forest
         self.outside = self.forest.outside.totals_in((FORWARD, ()))
@@ -111,7 +112,8 @@ class Recording:
         self.home: Any = None  # the stack of the thread that started it
         self.attached: dict[Any, Any] = {}  # by stack: the threads that it is watching now
         self.make_fallback: Any = None
-        self.on_new_work: Any = tuple  # called as a model or an optimizer begins
+        self.find_libraries: Any = tuple
+        self._kinds: dict[Any, Kind] = {}
 
     def add_rules(self, targets: dict[Target, Rule]) -> None:
         """A target or a name that has a rule keeps it."""
@@ -130,24 +132,32 @@ class Recording:
 
     def totals_for(self, place: PhaseTotals, name: str, args: Any, result: Any) -> OperatorTotals:
         """The sums that a call belongs to. A change of type or device opens new ones."""
-        output = result if isinstance(result, Tensor) else next(tensors_in(result), None)
         known = place.operators.get(name)
-        if known is None:
-            return place.operators.setdefault(name, self._open(name, args, result, output))
-        if known.rule.traffic is None:  # it is free, or has no rule
+        if known and known.rule.traffic is None:  # it is free, or has no rule
             return known
-        if known.rule.kind == COLLECTIVE:
-            key: Any = _variant(name, known.rule, result, args)
-            is_same = key == known.variant
-        else:
-            key = (None, None) if output is None else (output.dtype, output.get_device())
-            is_same = key == (known.dtype, known.device_index)
-        if is_same:
+        is_simple = known and type(result) is Tensor and not known.variant.group_size
+        if is_simple and result.dtype is known.dtype and result.get_device() == known.device_index:
+            return known
+        kind = self.kind_of(name, args, result)
+        if not known:
+            return place.operators.setdefault(name, OperatorTotals(kind))
+        if kind[2:] == (known.variant, known.device, known.dtype, known.device_index):
             return known
         others = known.others = known.others or {}
-        return others.get(key) or others.setdefault(key, self._open(name, args, result, output))
+        return others.get(kind[2:]) or others.setdefault(kind[2:], OperatorTotals(kind))
 
-    def _open(self, name: str, args: Any, result: Any, output: Tensor | None) -> OperatorTotals:
+    def kind_of(self, name: str, args: Any, result: Any) -> Kind:
+        output = result if isinstance(result, Tensor) else next(tensors_in(result), None)
+        if type(output) is not Tensor or not args or not isinstance(args[0], Tensor):
+            return self._new_kind(name, args, result, output)
+        key = name, output.dtype, output.device, args[0].dtype
+        if not (kind := self._kinds.get(key)):
+            kind = self._new_kind(name, args, result, output)
+            if kind.rule.kind != COLLECTIVE:
+                self._kinds[key] = kind
+        return kind
+
+    def _new_kind(self, name: str, args: Any, result: Any, output: Tensor | None) -> Kind:
         rule = self.rules.get(name) or builtin_rule(name)
         located = next(tensors_in(args), None) if output is None else output
         if located is None:
@@ -156,17 +166,21 @@ class Recording:
                 rule = BOOKKEEPING  # such as a library's query of its own version
         elif compat.is_weightless(located):
             device, self.saw_weightless = WEIGHTLESS, True
-        elif located.is_cpu:
-            device = "cpu"
         else:
             device = str(located.device)
             self.clock.follow(located.device)
-        return OperatorTotals(name, rule, _variant(name, rule, result, args), device, output)
+        types = () if output is None else (output.dtype, output.get_device())
+        return Kind(name, rule, _variant(name, rule, result, args), device, *types)
+
+    def begin_work(self) -> None:
+        """A model or an optimizer begins. torch's settings, or the libraries, may have changed."""
+        self._kinds.clear()
+        self.find_libraries()
 
     def list_hidden(self, place: PhaseTotals, name: str, reason: str, target: str) -> None:
         """List work that no operator showed. `target` spells the key of a rule for it."""
         self.excuses.setdefault(name, (reason, advice_for(target) if target else ""))
-        hidden = OperatorTotals(name, NO_RULE, Variant(""), "", None)
+        hidden = OperatorTotals(Kind(name, NO_RULE))
         place.operators.setdefault(name, hidden).calls += 1
         self.reports += 1
 

@@ -1,7 +1,6 @@
 """From a recording's running sums to a `Profile`."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -35,28 +34,21 @@ def _snapshot(recorder: Recorder) -> tuple[Profile, dict[Node, str]]:
             stack.timeline.switch(stack.top)
     clock.settle()
     forest.refresh()
-    recorder.weights.read(forest.nodes())
+    trees = {root: list(root.descendants()) for root in forest.roots()}
+    recorder.weights.read(node for tree in trees.values() for node in tree)
     labels = _root_labels(forest)
-    nodes = [node for root in labels for node in root.descendants()]
+    nodes = [node for root in labels for node in trees[root]]
     names, fields = _names(nodes, labels), dict[str, Any](peak_bytes=None, calls=(), spans=())
     for listener in recording.listeners["profile_fields"]:
         fields |= listener(names)
-    operators: dict[str, Operator] = {}
-    work: defaultdict[Node, dict[Any, Work]] = defaultdict(dict)
-    busy: dict[str, bool] = {}  # by device: whether it did any products
-    for node, one, operator, device in _all_work(recording, nodes):
-        kind = kind_of(one)
-        work[node][kind] = combined(work[node][kind], one) if kind in work[node] else one
-        if operator.reason or one.op not in operators:
-            operators[one.op] = operator
-        busy[device] = bool(busy.get(device) or one.macs)
+    work, operators, busy = _work_by_node(recording, nodes)
     timed = not recording.is_weightless()
     accelerators = sorted(busy.keys() - {"", "cpu", WEIGHTLESS})
     # Overhead on the host may or may not have kept a device waiting, so it is not taken out.
     corrected = overhead.corrector([0.0] if accelerators else recorder.paces or [0.0])
     seconds = inclusive_seconds(recording, nodes, lambda place: corrected(place) + place.device_lag)
     rows = tuple(
-        _row(recording, node, names[node], seconds[node], tuple(work[node].values()), timed)
+        _row(recording, node, names[node], seconds[node], tuple(work[node]), timed)
         for node in nodes
     )
     devices = {d: _device_name(d) for d in [d for d in accelerators if busy[d]] or accelerators}
@@ -88,22 +80,44 @@ def _row(recording: Recording, node: Node, name: str, times: Any, work: Any, tim
     return row
 
 
-def _all_work(
+def _work_by_node(
     recording: Recording, nodes: list[Node]
-) -> Iterator[tuple[Node, Work, Operator, str]]:
+) -> tuple[dict[Node, list[Work]], dict[str, Operator], dict[str, bool]]:
+    """Also the operators, and for each device whether it did any products."""
+    found: dict[Node, list[Work]] = {node: [] for node in nodes}
+    operators: dict[str, Operator] = {}
+    busy: dict[str, bool] = {}
+    listeners, may_repeat = recording.listeners["work_fields"], set()
     for node in nodes:
         for stage, place in list(node.totals.items()):
             for totals in place.every_operator():
+                if not totals.calls:  # it was only captured in a CUDA graph
+                    continue
                 work = totals.work(stage)
-                for listener in recording.listeners["work_fields"]:
+                for listener in listeners:
                     work = work._replace(**listener(totals))
-                if work.calls:  # or else it was only captured in a CUDA graph
-                    yield node, work, recording.describe(totals), totals.device
+                found[node].append(work)
+                if totals.error or work.op not in operators:
+                    operators[work.op] = recording.describe(totals)
+                busy[totals.device] = busy.get(totals.device) or work.macs > 0
+                if totals.others:
+                    may_repeat.add(node)
     for (capture, caller), replays in list(recording.replays.items()):
         for module, work, operator, device in capture:
             counts: Any = {field: replays * getattr(work, field) for field in WORK_COUNTS}
-            node = recording.forest.find(module and module()) or caller.node
-            yield node, work._replace(**counts, within=caller.within), operator, device
+            may_repeat.add(node := recording.forest.find(module and module()) or caller.node)
+            found[node].append(work._replace(**counts, within=caller.within))
+            operators.setdefault(work.op, operator)
+            busy[device] = busy.get(device) or work.macs > 0
+    return found | {node: _combined(found[node]) for node in may_repeat}, operators, busy
+
+
+def _combined(records: list[Work]) -> list[Work]:
+    by_kind: dict[Any, Work] = {}
+    for work in records:
+        known = by_kind.get(kind := kind_of(work))
+        by_kind[kind] = combined(known, work) if known else work
+    return list(by_kind.values())
 
 
 def inclusive_seconds(

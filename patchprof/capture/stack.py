@@ -10,7 +10,7 @@ from ..compat import next_sequence_number, running_node, sequence_number
 from ..results.records import BACKWARD, FORWARD, RECOMPUTE, SCOPE
 from . import callers
 from .clocks import Timeline
-from .graph_owners import Ledger, free_in_order, is_leaf
+from .graph_owners import LEAF_NUMBER, OLDER_NODES, Ledger
 from .recording import Recording
 from .scopes import OpenScope, has_finished, moments, open_scopes, still_open
 from .totals import PhaseTotals
@@ -61,8 +61,7 @@ class Stack:
         self.scopes: tuple[OpenScope, ...] = ()  # the open ones, as last seen
         self.muted = 0  # inside a method that a rule prices as a whole
         self.function: Any = None  # the autograd.Function that is running, its method and its place
-        self.graph_node: Any = None  # the last one that the engine was seen to run
-        self.newer_node: Any = None  # the same, among those that are not a leaf's
+        self.forget_graph()
         self.holders: dict[int, Node] = {}
         self.inputs: list[Any] = []  # the graph nodes at which a guest's work began
         self.seen_before: dict[int, Any] = {}  # by optimizer: the work so far, as its step began
@@ -75,12 +74,14 @@ class Stack:
         if (number := next_sequence_number()) != self.ledger.number:
             self.ledger.note(old.node, number)
         self.timeline.switch(top)
-        for listener in self.on_entry:
-            listener(self)
+        if self.on_entry:
+            for listener in self.on_entry:
+                listener(self)
 
     def pop(self) -> None:
-        for listener in self.on_exit:
-            listener(self)
+        if self.on_exit:
+            for listener in self.on_exit:
+                listener(self)
         old, beneath = self.top, self.beneath
         if beneath is None:  # another thread has just stopped the profile
             return
@@ -91,9 +92,14 @@ class Stack:
         if self.on_empty and not self.beneath:
             self.on_empty(self)
 
+    def forget_graph(self) -> None:
+        self.graph_node: Any = None  # the last one that the engine was seen to run
+        self.newer_node: tuple[Any, int] = None, -1  # the last that was no leaf's, and its number
+
     def forget_entries(self) -> None:
         """They hold frames, and so tensors."""
-        self.beneath = self.token = self.frame = self.graph_node = self.newer_node = None
+        self.beneath = self.token = self.frame = None
+        self.forget_graph()
         self.top, self.scopes, self.inputs = self.recording.outside, (), []
 
     def tokens(self) -> list[Any]:
@@ -151,24 +157,24 @@ class Stack:
     def follow_engine(self) -> None:
         """As `locate`, for an operator that autograd's engine calls with no Python code between."""
         if (graph_node := running_node()) is not self.graph_node and graph_node is not None:
-            self.graph_node = self._touched(graph_node)
-            found = self.owner_of(graph_node).totals_in((BACKWARD, self.top.within))
-            if found is not self.top:
-                self.top = found
-                self.timeline.switch(found)
+            self.graph_node, top = graph_node, self.top
+            if (owner := self._owner_of_running(graph_node)) is not top.node:
+                self.top = owner.totals_in(top.stage)
+                self.timeline.switch(self.top)
         if (number := next_sequence_number()) != self.ledger.number:
             self.ledger.note(self.top.node, number)
 
-    def _touched(self, graph_node: Any) -> Any:
-        if not is_leaf(graph_node):
-            newer, self.newer_node = self.newer_node, graph_node
-            if newer is not None:
-                free_in_order(newer, graph_node)
-        return graph_node
+    def _owner_of_running(self, graph_node: Any) -> Node:
+        number, (newer, newer_number) = sequence_number(graph_node), self.newer_node
+        if number != LEAF_NUMBER:
+            self.newer_node = graph_node, number
+            if number < newer_number:  # holding only lower numbers makes no cycle
+                newer.metadata.setdefault(OLDER_NODES, graph_node)
+        return self.owner_of(graph_node, number)
 
     def _locate_in_backward(self, graph_node: Any) -> PhaseTotals:
         """Python code in a backward pass may be a checkpoint's second forward."""
-        name, owner, phase = graph_node.name(), self.owner_of(self._touched(graph_node)), BACKWARD
+        name, owner, phase = graph_node.name(), self._owner_of_running(graph_node), BACKWARD
         if name == "CompiledFunctionBackward":
             self.recording.notes.add(_COMPILED_BACKWARD)
         frames = callers.frames(until=compat.ENGINE_CODE)
@@ -179,12 +185,12 @@ class Stack:
                 return self.top
         return owner.totals_in((phase, self.top.within))
 
-    def owner_of(self, graph_node: Any) -> Node:
-        recording, number = self.recording, sequence_number(graph_node)
+    def owner_of(self, graph_node: Any, number: int | None = None) -> Node:
+        recording, number = self.recording, number or sequence_number(graph_node)
         owner = graph_node.metadata.get(recording.key) if recording.has_labels else None
         if owner := owner or self.graph_ledger.owner(number):
             return owner
-        if is_leaf(graph_node):
+        if number == LEAF_NUMBER:
             self.holders = self.holders or recording.forest.holders()
             owner = self.holders.get(id(graph_node.variable))
         elif self.graph_ledger.has_forgotten(number):

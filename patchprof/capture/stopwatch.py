@@ -1,4 +1,4 @@
-"""Timing a run by phase or by module, with no patch and no mode, so compiled code stays compiled."""
+"""Timing a run by phase or by module, with no operator patched, so that compiled code stays so."""
 
 import functools
 from collections.abc import Callable

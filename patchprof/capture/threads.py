@@ -12,6 +12,7 @@ from .recording import Recording
 from .stack import Stack
 from .swap import Process
 from .totals import OperatorTotals, PhaseTotals, describe
+from .unwritten import ALLOCATORS
 
 _Result = TypeVar("_Result")
 Call = tuple[str, tuple[Any, ...], dict[str, Any], Any, Any]  # name, args, kwargs, result, operator
@@ -55,10 +56,9 @@ class ThreadState:
     def update(self) -> None:
         with Process.lock:
             stacks = self.stacks
-            observers = [observer for stack in stacks for observer in stack.recording.observers]
-            needs_kernels = self.backward or any(observer.needs_kernels for observer in observers)
+            needs_kernels = self.backward or any(s.recording.needs_kernels for s in stacks)
             self.skips_fallback = bool(stacks) and not needs_kernels
-            is_simple = len(stacks) == 1 and not stacks[0].recording.listeners["call_priced"]
+            is_simple = len(stacks) == 1 and not stacks[0].recording.needs_calls
             self.only_stack = stacks[0] if is_simple and self.skips_fallback else None
 
 
@@ -80,34 +80,35 @@ def report(thread: ThreadState, stacks: Any, call: Call, is_located: bool = Fals
     A call with an operator is a kernel. `is_located` says that each stack's top is its place.
     """
     name, args, kwargs, result, operator = call
-    is_held = operator is not None and thread.held is not None
+    is_held = thread.held is not None and operator is not None
     if is_held:
         thread.held.append(call)
     for stack in stacks:
         recording = stack.recording
-        if recording.listeners["kernel_ran"] and operator is not None:
+        if recording.needs_kernels and operator is not None:
             notify(stack, "kernel_ran", (args, kwargs), result)
         if is_held or stack.muted:
             if stack.muted:
                 unwritten.mark_written(recording, (args, kwargs))
             continue
         try:
-            place = stack.top if is_located else stack.locate(claim=True)
+            place = stack.top if is_located else stack.locate(True)
             totals = recording.totals_for(place, name, args, result)
             totals.slow_calls += 1
             recording.reports += 1
-            if recording.listeners["call_priced"]:
+            if recording.needs_calls:
                 _price_and_notify(stack, place, totals, call)
+            elif totals.rule.traffic is None is totals.rule.price:
+                totals.calls += 1
             else:
                 totals.add(result, args, kwargs, -1)
-            if name in unwritten.ALLOCATORS:
+            if name in ALLOCATORS:
                 unwritten.see_allocation(stack, place, args, result)
             elif recording.unwritten:
                 unwritten.see_call(recording, place, totals, call)
         except Exception as error:
-            recording.list_hidden(
-                stack.top, f"{name} (fault)", f"patchprof met {describe(error)}", ""
-            )
+            reason = f"patchprof met {describe(error)}"
+            recording.list_hidden(stack.top, f"{name} (fault)", reason, "")
 
 
 def _price_and_notify(stack: Stack, place: PhaseTotals, totals: OperatorTotals, call: Call) -> None:

@@ -1,40 +1,45 @@
 """The running sums: of one operator, and of one node of a tree in one phase."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ..results.records import FORWARD, OPTIMIZER, RECOMPUTE, WORK_COUNTS, Work
+from ..results.records import FORWARD, OPTIMIZER, RECOMPUTE, Work
 from ..rules.registry import UNKNOWN, Rule
 from ..rules.tensors import first
+from ..rules.traffic import reads_and_writes
 from ..rules.variants import Variant
 
 Stage = tuple[str, tuple[str, ...]]  # a phase, and the names of the scopes that are open
 _MOST_DEFERRED = 4096  # reading them makes the device wait, so it is done only this seldom
 
 
+class Kind(NamedTuple):
+    """What the calls in one `OperatorTotals` have in common."""
+
+    name: str
+    rule: Rule
+    variant: Variant = Variant("")
+    device: str = ""
+    dtype: Any = None  # of the first result, as is the next
+    device_index: int | None = None
+
+
 class OperatorTotals:
-    """The calls to one operator in one place whose results have one type and one device."""
+    """The calls of one kind in one place. A model makes thousands, so most fields are defaults."""
 
-    __slots__ = (
-        *("name", "rule", "variant", "device", "dtype", "device_index", "others", "error"),
-        *("slow_calls", "deferred", *WORK_COUNTS),
-    )
+    macs = masked_macs = unread_masks = fvcore_flops = activations = uncounted = 0
+    others: "dict[Any, OperatorTotals] | None" = None  # the operator's calls of other kinds
+    error = ""  # the first that its rule raised
+    slow_calls = 0  # those that a wrapper did not count by itself
+    deferred: tuple[tuple[str, Tensor], ...] = ()  # counts that are still on a device
 
-    def __init__(self, name: str, rule: Rule, variant: Variant, device: str, output: Any) -> None:
-        self.name, self.rule, self.variant, self.device = name, rule, variant, device
-        self.dtype, self.device_index = (
-            (None, None) if output is None else (output.dtype, output.get_device())
-        )
-        self.others: dict[Any, OperatorTotals] | None = None  # the same, of other variants
-        self.error = ""  # the first that its rule raised
-        self.slow_calls = 0  # those that a wrapper did not count by itself
-        self.deferred: tuple[tuple[str, Tensor], ...] = ()  # counts that are still on a device
-        self.calls = self.macs = self.flops = self.bytes = self.uncounted = 0
-        self.masked_macs = self.unread_masks = self.fvcore_flops = self.activations = 0
+    def __init__(self, kind: Kind) -> None:
+        self.name, self.rule, self.variant, self.device, self.dtype, self.device_index = kind
+        self.calls = self.flops = self.bytes = 0
 
     def add(self, result: Any, args: tuple[Any, ...], kwargs: dict[str, Any], read: int) -> None:
-        """Price a call. `read` is the size of its arguments, or -1 if nobody has added it up."""
+        """Price a call. `read` is -1, or for a plain call with one result its arguments' size."""
         self.calls += 1
         rule = self.rule
         try:
@@ -48,21 +53,23 @@ class OperatorTotals:
                     flops, macs = price(result, args[0], args[1])
                 else:
                     flops, macs = price(result, *args[:arity])
-                if type(flops) is int and type(macs) is int:
-                    self.flops += flops
-                    self.macs += macs
-                else:
+                if type(flops) is not int or type(macs) is not int:
                     self._add_any(flops=flops, macs=macs)
-                    macs = isinstance(macs, Tensor) or bool(_as_int(macs))
+                    flops, macs = 0, isinstance(macs, Tensor) or bool(_as_int(macs))
+                elif macs:
+                    self.macs += macs
+                self.flops += flops
                 if rule.details:
                     self._add_details(rule.details, result, args, kwargs, macs)
                 elif macs:
-                    self.activations += _elements(result)
-            if traffic := rule.traffic:
-                if type(moved := traffic(result, args, read)) is int:
-                    self.bytes += moved
-                else:
-                    self._add_any(bytes=moved)
+                    self.activations += result.numel() if read >= 0 else _elements(result)
+            traffic = rule.traffic
+            if read >= 0 and traffic is reads_and_writes:
+                self.bytes += read + result.nbytes
+            elif traffic and type(moved := traffic(result, args, read)) is int:
+                self.bytes += moved
+            elif traffic:
+                self._add_any(bytes=moved)
         except Exception as error:
             self.uncounted += 1
             self.error = self.error or describe(error)
@@ -107,11 +114,12 @@ class OperatorTotals:
             setattr(self, field, getattr(self, field) + int(count))
 
     def work(self, stage: Stage) -> Work:
-        self.settle()
-        counts = {field: getattr(self, field) for field in WORK_COUNTS}
-        if self.rule.kind == UNKNOWN:
-            counts["uncounted"] = self.calls
-        return Work(stage[0], self.name, within=stage[1], **self.variant._asdict(), **counts)
+        if self.deferred:
+            self.settle()
+        uncounted = self.calls if self.rule.kind == UNKNOWN else self.uncounted
+        counts = self.calls, self.macs, self.flops, self.bytes, uncounted
+        details = self.masked_macs, self.unread_masks, self.fvcore_flops, self.activations
+        return Work(stage[0], self.name, *counts, *self.variant, stage[1], *details)
 
 
 def _elements(result: Any) -> int:
@@ -154,4 +162,7 @@ class PhaseTotals:
 
     def every_operator(self) -> list[OperatorTotals]:
         firsts = list(self.operators.values())
-        return firsts + [other for one in firsts if one.others for other in one.others.values()]
+        for one in tuple(firsts):
+            if one.others:
+                firsts += one.others.values()
+        return firsts

@@ -1,5 +1,7 @@
 """A module's parameters and buffers as plain records, however they are sharded or packed."""
 
+import bisect
+import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -18,6 +20,8 @@ from .storages import bytes_of, parts_of
 from .tree import Node
 
 _EXPERT_GROUP = "ep_size_"  # how DeepSpeed names the parameter groups of experts
+_QUANTIZED_LAYERS = "torch.ao."
+_LAZY = torch.nn.UninitializedParameter, torch.nn.UninitializedBuffer
 _BITS = {"quint4x2": 4, "quint2x4": 2}
 FROZEN_SCRIPT = "frozen TorchScript keeps its weights in its code, so they are not counted"
 
@@ -46,24 +50,27 @@ class WeightReader(Observer):
         for node in nodes:
             if (module := node.module()) is None:
                 continue
-            held = (None, compat.parameters(module)), (BUFFER, compat.buffers(module))
-            found = [
-                self._describe(module, name, tensor, keys[id(tensor)], role, sizes)
-                for role, tensors in held
-                for name, tensor in tensors.items()
-                if tensor is not None and not is_lazy(tensor)
-            ]
-            found += (w._replace(key=keys[id(module), w.name]) for w in _packed_weights(module))
-            node.weights = tuple(found)
-            if compat.is_frozen_script(module):
+            found = []
+            for role, tensors in (
+                (None, compat.parameters(module)),
+                (BUFFER, compat.buffers(module)),
+            ):
+                for name, tensor in tensors.items():
+                    if tensor is not None and type(tensor) not in _LAZY:
+                        key = keys[id(tensor)]
+                        found.append(self._describe(module, name, tensor, key, role, sizes))
+            if (home := type(module).__module__).startswith(_QUANTIZED_LAYERS):
+                found += (w._replace(key=keys[id(module), w.name]) for w in _packed_weights(module))
+            elif home.startswith("torch.jit") and compat.is_frozen_script(module):
                 self._notes.add(FROZEN_SCRIPT)
+            node.weights = tuple(found)
 
     def _describe(
         self, module: Module, name: str, tensor: Tensor, key: int, role: str | None, sizes: "_Sizes"
     ) -> Weight:
         shape, whole, dtype = tuple(tensor.shape), tensor.numel(), _name(tensor.dtype)
         local, expert_ranks = whole, 0
-        if tensor.__dict__:  # a subclass's parts, or another library's marks
+        if tensor.__dict__ and _is_special(tensor):
             shard, expert_ranks = compat.local_shard(tensor), _expert_ranks(tensor)
             size = sum(map(bytes_of, (shard, *_scales(module, tensor))))
             shape = tuple(getattr(tensor, "ds_shape", shape))
@@ -85,7 +92,7 @@ class _Sizes:
 
     def __init__(self) -> None:
         self._by_tensor: dict[int, int] = {}
-        self._spans: dict[int, list[tuple[int, int]]] = {}
+        self._spans: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)  # sorted
 
     def of(self, tensor: Tensor) -> int:
         if id(tensor) not in self._by_tensor:
@@ -93,16 +100,20 @@ class _Sizes:
         return self._by_tensor[id(tensor)]
 
     def _uncovered(self, tensor: Tensor) -> int:
-        if tensor.is_quantized:
-            return _quantized_bytes(tensor)
-        if tensor.layout is not torch.strided or tensor.is_nested:
-            return bytes_of(tensor)
+        if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
+            return _quantized_bytes(tensor) if tensor.is_quantized else bytes_of(tensor)
         start, size = tensor.storage_offset() * tensor.element_size(), tensor.nbytes
-        spans = self._spans.setdefault(compat.storage_key(tensor.untyped_storage()), [])
-        covered = max((min(end, start + size) - max(low, start) for low, end in spans), default=0)
-        if tensor.is_contiguous() or size == tensor.untyped_storage().nbytes():
-            spans.append((start, start + size))
-        return size - max(covered, 0)
+        if not (tensor.is_contiguous() or size == tensor.untyped_storage().nbytes()):
+            by_stride = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
+            if not tensor.permute(by_stride).is_contiguous():  # it has gaps
+                return size
+        spans, end = self._spans[compat.storage_key(tensor.untyped_storage())], start + size
+        at = bisect.bisect(spans, (start, end))
+        shared = (min(end, high) - max(start, low) for low, high in spans[max(at - 1, 0) : at + 1])
+        uncovered = size - min(sum(max(overlap, 0) for overlap in shared), size)
+        if uncovered:
+            spans.insert(at, (start, end))
+        return uncovered
 
 
 def tensors_of(module: Module) -> Iterator[Tensor]:
@@ -137,8 +148,6 @@ def _unpacked_shape(module: Module, name: str, tensor: Tensor, dtype: str) -> An
 
 def _packed_weights(module: Module) -> Iterator[Weight]:
     """``torch.ao`` hides a layer's weight and bias in an object of its kernel's."""
-    if not type(module).__module__.startswith("torch.ao."):
-        return
     unpacked = tensors_in([compat.unpacked(value) for value in vars(module).values()])
     is_half = getattr(module, "dtype", None) is torch.float16  # which is unpacked as float32
     distinct = {id(t): t for t in unpacked if t.is_quantized or t.is_floating_point()}
@@ -151,7 +160,8 @@ def _packed_weights(module: Module) -> Iterator[Weight]:
 
 
 def packed_bytes(module: Module) -> int:
-    return sum(weight.bytes for weight in _packed_weights(module))
+    is_quantized = type(module).__module__.startswith(_QUANTIZED_LAYERS)
+    return sum(weight.bytes for weight in _packed_weights(module)) if is_quantized else 0
 
 
 def _quantized_bytes(tensor: Tensor) -> int:
@@ -162,8 +172,15 @@ def _quantized_bytes(tensor: Tensor) -> int:
     return tensor.numel() * bits // 8 + 8 * groups
 
 
+@functools.cache
 def _name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def _is_special(tensor: Tensor) -> bool:
+    """A subclass, or a weight that DeepSpeed has marked. transformers' marks mean nothing here."""
+    is_plain = type(tensor) in (Tensor, torch.nn.Parameter)
+    return not is_plain or hasattr(tensor, "ds_tensor") or hasattr(tensor, "group_name")
 
 
 def _expert_ranks(parameter: Tensor) -> int:

@@ -24,8 +24,6 @@ from .saved import SavedTensors
 class MemoryTracker(Observer):
     """Follows each storage that a kernel touches, by weak reference, until it is freed."""
 
-    needs_kernels = True
-
     def __init__(self) -> None:
         self._allocations = Allocations()
         self._saved = SavedTensors(self._allocations)

@@ -42,7 +42,7 @@ def _watched(run: Callable[..., Any], outputs: Any, *args: Any, **kwargs: Any) -
         thread.update()
         _dismiss_helpers(this)
         for stack in stacks:
-            stack.graph_node = stack.newer_node = None
+            stack.forget_graph()
             stack.pop_through(BACKWARD)
             if makes_graph:
                 _label_new_graph(stack, this, outputs, gradients)
@@ -76,7 +76,7 @@ def _begin(stack: Stack, outputs: Any, frame: FrameType) -> None:
 
 def _dismiss_helpers(backward: BackwardPass) -> None:
     for helper in backward.helpers:
-        helper.graph_node = helper.newer_node = None
+        helper.forget_graph()
         threads.detach(helper)
 
 

@@ -34,7 +34,7 @@ def install(recording: Recording, undo: ExitStack) -> None:
 
     _patch(recording.targets, undo)
     add_libraries()
-    recording.on_new_work = add_libraries
+    recording.find_libraries = add_libraries
 
 
 def _patch(targets: dict[Target, Any], undo: ExitStack) -> None:

@@ -108,7 +108,7 @@ def enter(recording: Recording, module: Module, node: Node | None, frame: FrameT
     node = node or recording.forest.find(module)
     if not (caller.node.in_model or is_recomputed or stack.muted):
         node = node or _adopt(stack, module)
-        recording.on_new_work()
+        recording.begin_work()
     if node is None:
         return  # it is in no tree, so it counts for its caller
     if stack.on_empty and not stack.top.owns_all_work:

@@ -49,7 +49,7 @@ def _before(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
     for recording in () if is_dynamo_compiling() else threads.Live.recordings:
         if not (stack := _stack_for(recording, optimizer)):
             continue
-        recording.on_new_work()
+        recording.begin_work()
         stack.locate()
         caller = stack.top
         node = recording.forest.outside if caller.phase == BACKWARD else caller.node

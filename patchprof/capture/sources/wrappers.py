@@ -99,18 +99,23 @@ def wrap(original: Any, name: str) -> Any:
                 result = original(*args, **kwargs) if kwargs else original(*args)
                 # What follows is `threads.report`, for the one case that is worth writing out.
                 stack = thread.only_stack
-                totals = stack and stack.top.owns_all_work and stack.top.operators.get(name)
-                if totals and not (stack.muted or has_finished(stack.frame)):
-                    if totals.rule.traffic is None and result is not NotImplemented:
+                if (
+                    stack
+                    and (place := stack.top).owns_all_work
+                    and not (stack.muted or has_finished(stack.frame))
+                ):
+                    totals = place.operators.get(name)
+                    if is_free and totals and not totals.rule.price:
                         totals.calls += 1
                         return result
-                    if (
-                        type(result) is Tensor
-                        and result.dtype is totals.dtype
-                        and result.get_device() == totals.device_index
-                        and not stack.recording.unwritten
-                    ):
-                        totals.add(result, args, kwargs, read)
+                    if type(result) is Tensor and not (recording := stack.recording).unwritten:
+                        if not (
+                            totals
+                            and result.dtype is totals.dtype
+                            and result.get_device() == totals.device_index
+                        ):
+                            totals = recording.totals_for(place, name, args, result)
+                        totals.add(result, args, kwargs, -1 if is_free else read)
                         return result
                 if result is not NotImplemented:
                     threads.report(thread, thread.stacks, (name, args, kwargs, result, None))
