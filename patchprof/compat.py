@@ -116,7 +116,6 @@ _ExcludeKeys = require("torch:_C._ExcludeDispatchKeyGuard")
 _has_kernel = require("torch:_C._dispatch_has_kernel_for_dispatch_key")
 _NO_DISPATCH = require("torch:_C._disabled_torch_dispatch_impl")
 _MODE_KEYS = _KeySet(_KEYS.Python) | _KeySet(_KEYS.PythonTLSSnapshot)
-_is_exporting = optional("torch.compiler:is_exporting", torch.compiler.is_compiling)
 # CPython's binder of any callable as a method, which has no public name. It binds in C.
 as_method = type(vars(_KeySet)["add"])
 
@@ -158,10 +157,12 @@ def mode_blinder() -> Any:
 
 
 def is_building_a_graph() -> bool:
-    """Whether operators are being traced (export, make_fx) and not run."""
-    return _mode_of_kind(_MODE_KINDS.PROXY) is not None or (
-        _mode_of_kind(_MODE_KINDS.FAKE) is not None and _is_exporting()
-    )
+    """Whether operators are being traced, as by ``make_fx``, and not run."""
+    return _mode_of_kind(_MODE_KINDS.PROXY) is not None
+
+
+def is_faking() -> bool:
+    return _mode_of_kind(_MODE_KINDS.FAKE) is not None
 
 
 # Kernels of our own, ahead of the modes
@@ -486,6 +487,11 @@ CONTROL_FLOW_ENTRIES = {
         *(f"torch._higher_order_ops.{name}" for name in ("associative_scan", "strict_mode")),
         "torch.nn.attention.flex_attention",
     )
+}
+# Older releases run a branch on dummy tensors, under any mode, to trace its gradient.
+TRACING_RUNS = {
+    f"torch._higher_order_ops.{name}": f"torch._higher_order_ops.{name}:create_fw_bw_graph{suffix}"
+    for name, suffix in (("cond", "_branches"), ("map", ""), ("flex_attention", ""))
 }
 EXPORT_MODULE = "torch.export._trace"
 EXPORTS = [f"{EXPORT_MODULE}:{name}" for name in ("_export", "_export_for_training")]

@@ -118,5 +118,9 @@ def apply_in_parallel(modules, inputs):
         "current_stream": nothing,
         "device_index": nothing,
     }
-    with mock.patch.multiple(torch.accelerator, **cpu):
+    older = dict.fromkeys(("current_stream", "device", "stream"), nothing)
+    with (
+        mock.patch.multiple(torch.accelerator, create=True, **cpu),
+        mock.patch.multiple(torch.cuda, **older),
+    ):
         return parallel_apply(modules, inputs, devices=range(len(modules)))

@@ -11,11 +11,14 @@ def scale(source, target, count, BLOCK: tl.constexpr):
     tl.store(target + places, 2 * tl.load(source + places, places < count), places < count)
 
 
-tuned = triton.autotune(
-    [triton.Config({"BLOCK": 16}), triton.Config({"BLOCK": 32})],
-    key=["count"],
-    do_bench=lambda launch, quantiles: (launch(), launch(), [1.0] * 3)[2],
-)(scale)
+try:
+    tuned = triton.autotune(
+        [triton.Config({"BLOCK": 16}), triton.Config({"BLOCK": 32})],
+        key=["count"],
+        do_bench=lambda launch, quantiles: (launch(), launch(), [1.0] * 3)[2],
+    )(scale)
+except RuntimeError:  # older releases cannot tune without a GPU
+    tuned = triton.heuristics({"BLOCK": lambda arguments: 16})(scale)
 
 
 def doubled(x, tune=False):

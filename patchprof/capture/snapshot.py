@@ -46,7 +46,9 @@ def _snapshot(recorder: Recorder) -> tuple[Profile, dict[Node, str]]:
     accelerators = sorted(busy.keys() - {"", "cpu", WEIGHTLESS})
     # Overhead on the host may or may not have kept a device waiting, so it is not taken out.
     corrected = overhead.corrector([0.0] if accelerators else recorder.paces or [0.0])
-    seconds = inclusive_seconds(recording, nodes, lambda place: corrected(place) + place.device_lag)
+    seconds = inclusive_seconds(
+        recording, nodes, lambda place: corrected(place) + place.device_lag, _LEAST_LEFT
+    )
     rows = tuple(
         _row(recording, node, names[node], seconds[node], tuple(work[node]), timed)
         for node in nodes
@@ -121,7 +123,7 @@ def _combined(records: list[Work]) -> list[Work]:
 
 
 def inclusive_seconds(
-    recording: Recording, nodes: list[Node], own: Callable[[PhaseTotals], float]
+    recording: Recording, nodes: list[Node], own: Callable[[PhaseTotals], float], least: float = 0
 ) -> dict[Node, tuple[dict[str, float], dict[str, dict[str, float]]]]:
     """Each node's seconds with its children's: by phase, and by scope and phase."""
     # By phase and scope (None: any): the sum, the same as it was read, and the longest child's
@@ -136,7 +138,7 @@ def inclusive_seconds(
                 figures[1] += place.seconds
         by_scope: dict[Any, dict[str, float]] = {None: {}}
         for (phase, scope), (total, read, longest) in sums[node].items():
-            seconds = max(total, _LEAST_LEFT * read)
+            seconds = max(total, least * read)
             if overlaps and (whole := sums[node][phase, None][1]):  # threads share such time
                 seconds *= 1 - min(overlaps[node, phase] / whole, 1)
             times = by_scope.setdefault(scope, {})

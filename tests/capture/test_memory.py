@@ -163,6 +163,7 @@ def test_weights_that_share_a_storage_count_its_bytes_once():
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(not hasattr(torch.cpu.Stream, "record_event"), reason="FSDP2 needs a GPU here")
 def test_the_peak_under_fsdp2_is_that_of_torchs_tracker():
     from torch.distributed._tools.fsdp2_mem_tracker import FSDPMemTracker
     from torch.testing._internal.distributed.fake_pg import FakeStore

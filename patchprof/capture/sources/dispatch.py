@@ -100,7 +100,7 @@ class Fallback(modes.BottomMode):
         stacks = thread.stacks or self._carried_stacks(thread)
         _, name, kernel, decompose = _routes.get(id(operator)) or _route(operator)
         has_modes = mode_count()
-        if thread.inside_kernel or not stacks or (has_modes and compat.is_building_a_graph()):
+        if thread.inside_kernel or not stacks or (has_modes and _is_tracing(thread)):
             result = _run(kernel, args, kwargs)
             if not stacks:
                 kwargs[_RemoveModeOnFree] = _RemoveModeOnFree()
@@ -120,7 +120,7 @@ class Fallback(modes.BottomMode):
                 # __torch_function__ already ran for this call, so it must not run again.
                 with compat.without_torch_function():
                     result = kernel(*args, **kwargs)
-                    if not (has_modes and _is_rehearsal(result)):
+                    if not (has_modes and _is_rehearsal((args, result))):
                         report(thread, stacks, (name, args, kwargs, result, operator), is_located)
                 return result
             result = kernel(*args, **kwargs) if kwargs else kernel(*args)
@@ -146,6 +146,10 @@ class Fallback(modes.BottomMode):
                 modes.put_at_bottom(None)
 
         return watched
+
+
+def _is_tracing(thread: ThreadState) -> bool:
+    return compat.is_building_a_graph() or (thread.needs_dynamo > 0 and compat.is_faking())
 
 
 def _follow_backward(stacks: tuple[Any, ...], by_engine: bool) -> bool:
@@ -181,8 +185,8 @@ def _must_stay_whole(name: str, args: tuple[Any, ...], stacks: tuple[Any, ...]) 
     return is_repriced or any(tensor.is_nested for tensor in tensors_in(args))
 
 
-def _is_rehearsal(result: Any) -> bool:
-    is_weightless = any(map(compat.is_weightless, tensors_in(result)))
+def _is_rehearsal(values: Any) -> bool:
+    is_weightless = any(map(compat.is_weightless, tensors_in(values)))
     return is_weightless and any(map(compat.is_sharding_rehearsal, callers.frames()))
 
 

@@ -4,6 +4,7 @@ Export and control flow (``cond``, ``scan``) are the exceptions. They need Dynam
 around them torch is as it was, and the fallback alone counts.
 """
 
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -11,8 +12,9 @@ from typing import Any
 from ... import compat
 from ..recording import Recording
 from ..swap import Swap, watch_import
-from ..threads import local
+from ..threads import current, local
 from .functions import FUNCTIONS, METHODS
+from .methods import run_muted
 from .modules import without_hooks
 
 
@@ -40,8 +42,17 @@ def _around_control_flow(enter: Callable[[], Any]) -> Callable[[], Any]:
     return entered
 
 
+def _as_no_work(trace: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(trace)
+    def tracing(*args: Any, **kwargs: Any) -> Any:
+        return run_muted(current().stacks, trace, args, kwargs)
+
+    return tracing
+
+
 def _around_export(export: Callable[..., Any]) -> Callable[..., Any]:
-    return _letting_dynamo_run()(without_hooks()(export))  # a strict one fails on any global hook
+    """A strict export fails on any global hook."""
+    return _letting_dynamo_run()(without_hooks()(_as_no_work(export)))
 
 
 def _export_sites() -> list[compat.Site]:
@@ -54,6 +65,10 @@ watch_import("torch._dynamo")  # its tables must hold the originals
 _EAGER = Swap(lambda: compat.stance_sites("force_eager"), compat.STANCE_MODULE)
 _EXPORT = Swap(_export_sites, compat.EXPORT_MODULE)
 _CONTROL_FLOW = [
-    Swap(lambda path=path: compat.sites(path, _around_control_flow), module)  # type: ignore[misc]
-    for module, path in compat.CONTROL_FLOW_ENTRIES.items()
+    Swap(functools.partial(compat.sites, path, wrap), module)
+    for paths, wrap in (
+        (compat.CONTROL_FLOW_ENTRIES, _around_control_flow),
+        (compat.TRACING_RUNS, _as_no_work),
+    )
+    for module, path in paths.items()
 ]

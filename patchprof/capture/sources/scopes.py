@@ -51,7 +51,7 @@ class Scope:
                 " put with scope(...) around the code between its yields"
             )
         if not inspect.iscoroutinefunction(function):
-            return compat.context_decorator(lambda: self, function)
+            return compat.context_decorator(lambda: Scope(self._name), function)
 
         @functools.wraps(function)
         async def scoped(*args: Any, **kwargs: Any) -> Any:
