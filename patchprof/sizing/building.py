@@ -1,6 +1,7 @@
 """Building a model, and setting it up as a request asks."""
 
 import copy
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
@@ -12,6 +13,7 @@ from torch.nn.parameter import is_lazy
 from ..api import check_model
 from . import fused_attention, huggingface, quantization, specs, training
 from .request import SHORT_NAMES, ImpossibleError, Request
+from .values import KnownValues
 
 
 @dataclass
@@ -35,7 +37,9 @@ def build(source: specs.Source, device: torch.device) -> Module:
     return model.eval()
 
 
-def set_up(model: Module, request: Request, device: torch.device) -> Built:
+def set_up(
+    model: Module, request: Request, device: torch.device, values: KnownValues | None
+) -> Built:
     notes: list[str] = []
     scheme = _scheme(model, request, device, notes)
     dtype = _set_dtype(model, request, scheme is not None)
@@ -51,13 +55,21 @@ def set_up(model: Module, request: Request, device: torch.device) -> Built:
     precision = request.precision or SHORT_NAMES.get(dtype, str(dtype).removeprefix("torch."))
     built = Built(model.train(request.train), precision, scheme and scheme.name, request.mixed)
     built.notes = notes
+    with values.paused() if values else nullcontext():
+        _spread_and_pack(built, request, scheme, request.mixed or dtype)
+    return built
+
+
+def _spread_and_pack(
+    built: Built, request: Request, scheme: quantization.Scheme | None, dtype: torch.dtype
+) -> None:
+    """Each rank packs its own part of a weight, and FSDP then shards what is packed."""
     if request.ranks > 1:
         _split(built, request)
     if scheme:
-        quantization.quantize(model, scheme, request.mixed or dtype)
+        quantization.quantize(built.model, scheme, dtype)
     if request.sharding:
         _join_replicas(built, request)
-    return built
 
 
 def _scheme(

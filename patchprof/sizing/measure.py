@@ -114,7 +114,7 @@ class _Job:
             if values:
                 values.adopt(model)
             inputs, guesses = self._inputs(model, device)
-            built = set_up(model, request, device)
+            built = set_up(model, request, device, values)
             if values:
                 values.adopt(model)  # with its adapters and shards
             described = arguments.describe(inputs)

@@ -14,6 +14,7 @@ from .huggingface import parts_of, setting_in
 Arguments = dict[str, Any]
 
 USUAL_SIDE = 224
+USUAL_SAMPLES = 16_000  # a second of speech
 _PROMPT_SIDE = 448  # for a vision-language model that takes any size
 _USUAL_FRAMES = 16
 _USUAL_BINS = (80, 128)
@@ -88,7 +89,7 @@ def sounds(model: Any, samples: int | None) -> Iterator[Arguments]:
     """Ways to give the model one sound, likeliest first. It lasts a second unless it is padded."""
     accepted = parameters_of(model.forward)
     for processor in _processors(model, "FeatureExtractor"):
-        rate = getattr(processor, "sampling_rate", 16_000)
+        rate = getattr(processor, "sampling_rate", USUAL_SAMPLES)
         wave = np.random.default_rng(0).normal(size=samples or rate).astype(np.float32)
         made = _outputs(processor, [wave], sampling_rate=rate, return_attention_mask=True)
         made = made or _outputs(processor, [wave], sampling_rate=rate)
@@ -112,7 +113,7 @@ def first_width(model: Any) -> int | None:
 
 def _sound_shapes(model: Any, samples: int | None) -> Iterator[tuple[str, tuple[int, ...]]]:
     config, parts = model.config, parts_of(model.config)
-    length = samples or setting_in(parts, ("sampling_rate",)) or 16_000
+    length = samples or setting_in(parts, ("sampling_rate",)) or USUAL_SAMPLES
     bins = setting_in(parts, _MEL_BINS)
     if bins and hasattr(config, "max_length"):
         yield "input_values", (1, config.max_length, bins)

@@ -91,31 +91,40 @@ class _Prompt:
         return next((one for one in ids if type(one) is int), None) if self.takes_text else None
 
     def counted(self, kind: str, ways: Iterator[Arguments]) -> Iterator[Medium]:
-        """Each way to give a medium, with the places that it takes in the prompt."""
+        """Each way to give a medium, with the places that it may take in the prompt."""
         for arguments in ways:
-            try:
-                places = 0 if self.token(kind) is None else self._places(kind, arguments)
-            except Exception as error:  # it may give the number. If not, the whole call fails too
-                found = _MISMATCH.search(str(error))
-                places = int(found[1]) if found else 0
-            yield arguments, places
+            counters = () if self.token(kind) is None else (self._encoded, self._asked_for)
+            tried = set()
+            for count in counters:
+                if (places := count(kind, arguments)) and places not in tried:
+                    tried.add(places)
+                    yield arguments, places
+            if not tried:
+                yield arguments, 0
 
-    def _places(self, kind: str, arguments: Arguments) -> int:
-        """The rows that the model's encoder makes. A model with no such method is given two."""
-        owners = (self.model, self.model.base_model)
-        encode = next(
-            filter(None, (getattr(o, f"get_{kind}_features", None) for o in owners)), None
-        )
-        if encode is None:
-            text = self._text({"image": 0, kind: 2})
-            self.call(self.model, arguments | {str(one.name): one.value for one in text})
-            return 2
-        names = list(media.parameters_of(encode))
-        wanted = {name: arguments[name] for name in names if name in arguments}
-        output = self.call(encode, {names[0]: next(iter(arguments.values()))} | wanted)
+    def _encoded(self, kind: str, arguments: Arguments) -> int:
+        """The rows that the model's encoder makes."""
+        owner = self.model if hasattr(self.model, f"get_{kind}_features") else self.model.base_model
+        try:
+            encode = getattr(owner, f"get_{kind}_features")
+            names = list(media.parameters_of(encode))
+            wanted = {name: arguments[name] for name in names if name in arguments}
+            output = self.call(encode, {names[0]: next(iter(arguments.values()))} | wanted)
+        except Exception:  # it has no such method, or the method takes something else
+            return 0
         pooled = getattr(output, "pooler_output", None)
         parts = islice(tensors_in(output), 1) if pooled is None else tensors_in(pooled)
         return sum(part.shape[:-1].numel() for part in parts)
+
+    def _asked_for(self, kind: str, arguments: Arguments) -> int:
+        """Given two places, a model names in its error the number that it wants."""
+        text = self._text({"image": 0, kind: 2})
+        try:
+            self.call(self.model, arguments | {str(one.name): one.value for one in text})
+        except Exception as error:
+            found = _MISMATCH.search(str(error))
+            return int(found[1]) if found else 0
+        return 0
 
     def around(self, image: Medium, sound: Medium, is_guessed: bool) -> Iterator[Guess]:
         given = (image[0] if image else {}) | (sound[0] if sound else {})
@@ -158,14 +167,14 @@ def _other_inputs(model: Any, names: list[str], length: int) -> Iterator[list[In
     if "past_values" in names:
         yield from _series(model.config, names)
         return
-    if any(name in (*_PIXELS, *_SOUNDS) for name in names):
+    if any(name in (*_PIXELS, *_SOUNDS, "grid_thw") for name in names):
         return
     width = media.first_width(model)
     shapes: list[Any] = [
         (1, length, getattr(model.config, "hidden_size", None)),
         (1, length, width),
     ]
-    for shape in dict.fromkeys([*shapes, (1, width, length)]):
+    for shape in dict.fromkeys([*shapes, (1, width, length), (1, width, media.USUAL_SAMPLES)]):
         if None not in shape:
             yield [
                 Input((1, length) if name.endswith(("_ids", "_mask")) else shape, None, name)

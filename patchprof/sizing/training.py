@@ -47,19 +47,28 @@ class Trainer:
         if not self._weights:
             raise ValueError(f"{type(model).__name__} has no trainable parameters")
 
+    @property
+    def has_unused_weights(self) -> bool:
+        """Whether the last step left any without a gradient."""
+        return any(weight.grad is None for weight in self._weights)
+
     def replicate(self, group: Any) -> None:
         """DDP must be told of unused weights. It sorts its buckets again after its first step."""
         from .data_parallel import replicate
 
         self.step()
-        has_unused = any(weight.grad is None for weight in self._weights)
-        self.runner = replicate(self.runner, group, has_unused)
+        self.runner = replicate(self.runner, group, self.has_unused_weights)
         self.step()
 
-    def warm_up(self, optimizer: str, shard_over: Any) -> None:
-        """The optimizer's state exists from the second step on."""
+    def warm_up(self, optimizer: str, shard_over: Any, is_quick: bool = False) -> None:
+        """Make the optimizer's state. `is_quick`: run no model, and take every weight as used."""
         self._optimizer = make_optimizer(optimizer, self._weights, shard_over)
-        self.step()
+        if not is_quick:
+            self.step()
+        elif self._optimizer:
+            for weight in self._weights:
+                weight.grad = torch.empty_like(weight)
+            self._optimizer.step()
         self.runner.zero_grad()
 
     def step(self) -> None:

@@ -5,6 +5,8 @@ constants and the token ids alone, so they are worked out on the CPU beside thei
 """
 
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -54,6 +56,7 @@ class KnownValues(compat.OwnMode):
         self._known: weakref.WeakKeyDictionary[Any, _Known] = weakref.WeakKeyDictionary()
         self.masks = masks.Masks(self._value_if_known)
         self._names: dict[int, str] = {}
+        self._is_paused = False
         self.notes: dict[str, str] = {}
 
     def adopt(self, model: Module) -> None:
@@ -62,9 +65,22 @@ class KnownValues(compat.OwnMode):
         self.forget(list(model.parameters()))
         self.notes.clear()
 
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """For code that makes weights from zeros, which would take real memory to follow."""
+        self._is_paused = True
+        try:
+            yield
+        finally:
+            self._is_paused = False
+
     def assume(self, tensor: Tensor, assumption: str) -> None:
         if known := self._known.get(tensor.untyped_storage()):
             self._known[tensor.untyped_storage()] = known._replace(assumption=assumption)
+
+    def forget_all(self) -> None:
+        """A sharded model lies in reference cycles, so its tensors outlive the sizing."""
+        self._known.clear()
 
     def forget(self, tensors: Any) -> None:
         for tensor in tensors_in(tensors):
@@ -78,11 +94,12 @@ class KnownValues(compat.OwnMode):
             if operator.namespace != "c10d":
                 return NotImplemented  # its work on the tensors inside it comes back here
             args = map_tensors(compat.local_shard, args)
-        if pending_compat.is_faking():  # DTensor tries each operator on fake tensors first
+        # DTensor tries each operator on fake tensors first.
+        if operator.is_view or pending_compat.is_faking():
             return operator(*args, **kwargs)
         name = _name_of(operator)
-        if operator.is_view:
-            return operator(*args, **kwargs)
+        if self._is_paused:
+            return meta_kernels.run(name, operator, args, kwargs)
         inputs = [tensor for tensor in tensors_in((args, kwargs)) if tensor.is_meta]
         known = [self._known.get(tensor.untyped_storage()) for tensor in _read(name, inputs)]
         is_known, assumption = all(known), max((v.assumption for v in known if v), default="")

@@ -1,17 +1,19 @@
 """Running a model's real code on the meta device as a GPU would run it."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from .. import compat
 from ..rules.tensors import tensors_in
 from . import autocast
 from .kernels import cuda_kernels
-from .values import KnownValues
+from .meta_kernels import map_tensors
+from .values import KnownValues, NeedsValuesError
 
 _FROM_DATA = ("tensor", "as_tensor", "new_tensor")
 
@@ -27,6 +29,7 @@ def weightless(mixed: bool = False) -> Iterator[KnownValues]:
             for name in {*kernels, *policies}
         }
         cleanup.callback(compat.register_ahead_of_modes(stand_ins))
+        cleanup.callback(values.forget_all)
         cleanup.enter_context(_KeepingLiterals())
         yield cleanup.enter_context(values)
 
@@ -60,9 +63,11 @@ class _KeepingLiterals(TorchFunctionMode):
         elif name == "__format__" and args[0].is_meta and not args[0].dim():
             return format(args[0].item(), args[1])  # as in experts[f"expert_{index}"]
         made = func(*args, **kwargs)
-        is_literal = name in _FROM_DATA and args and next(tensors_in(args[-1]), None) is None
-        if is_literal and made.is_meta and not made.requires_grad:
-            return func(*args, **kwargs | {"device": "cpu"}).to("meta")
+        if name in _FROM_DATA and args and made.is_meta and not made.requires_grad:
+            with suppress(NeedsValuesError):
+                if not isinstance(args[-1], Tensor):  # a list may hold tensors of one number
+                    data = map_tensors(Tensor.tolist, args[-1])
+                    return func(*args[:-1], data, **kwargs | {"device": "cpu"}).to("meta")
         return made
 
 

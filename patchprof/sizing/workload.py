@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch.nn import Module
+from torch.nn.parameter import is_lazy
 
 from ..api import profile
 from ..capture import is_profiling
@@ -39,11 +40,19 @@ class Workload:
             return self._generation(kwargs)
         if not request.train:
             return self._repeatable(lambda: self._call(model, args, kwargs))
-        trainer = training.Trainer(model, lambda runner: self._call(runner, args, kwargs))
-        if self.built.needs_ddp:
-            trainer.replicate(self.built.meshes.copies)
-        shard_over = self.built.meshes.copies if request.sharding == "zero1" else None
-        trainer.warm_up(request.optimizer, shard_over)
+        return self._training(training.Trainer(model, lambda run: self._call(run, args, kwargs)))
+
+    def _training(self, trainer: training.Trainer) -> Profile:
+        built, optimizer = self.built, self.request.optimizer
+        shard_over = built.meshes.copies if self.request.sharding == "zero1" else None
+        if built.needs_ddp:
+            trainer.replicate(built.meshes.copies)
+        elif self.device.type == "meta" and not any(map(is_lazy, built.model.parameters())):
+            trainer.warm_up(optimizer, shard_over, is_quick=True)
+            result = self._counted(trainer.step)
+            if not trainer.has_unused_weights:  # which would have no state in a real run
+                return result
+        trainer.warm_up(optimizer, shard_over)
         return self._repeatable(trainer.step)
 
     @property

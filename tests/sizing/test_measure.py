@@ -58,3 +58,11 @@ def test_without_that_choice_the_error_names_the_module_and_the_way_out():
 def test_repeated_timing():
     p = patchprof.size(square(), inputs="3x8", device="cpu", repeat=3)
     assert p.timing.runs == 3 and p.seconds() == pytest.approx(p.timing.median)
+
+
+def test_an_unused_weight_has_no_state_and_a_lazy_one_has():
+    model = nn.Sequential(square())
+    model.spare = nn.Parameter(torch.ones(100))
+    for sized in (model, nn.LazyLinear(8)):
+        memory = patchprof.size(sized, inputs="3x8", train=True, optimizer="momentum").memory()
+        assert memory.optimizer_state == 72 * 4
