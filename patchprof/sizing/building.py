@@ -123,11 +123,12 @@ def _join_replicas(built: Built, request: Request) -> None:
 def _copy_on(device: torch.device, model: Module) -> Module:
     """A copy on `device`, made without first copying the weights where they are."""
     moved: dict[int, Any] = {}
+    weight: Any
     for weight in chain(model.parameters(), model.buffers()):
-        if not is_lazy(weight):
-            data = weight.detach().to(device, copy=True)
-            is_parameter = isinstance(weight, torch.nn.Parameter)
-            moved[id(weight)] = (
-                torch.nn.Parameter(data, weight.requires_grad) if is_parameter else data
-            )
+        if is_lazy(weight):
+            moved[id(weight)] = type(weight)(weight.requires_grad, device, weight.dtype)
+            continue
+        data = weight.detach().to(device, copy=True)
+        is_parameter = isinstance(weight, torch.nn.Parameter)
+        moved[id(weight)] = torch.nn.Parameter(data, weight.requires_grad) if is_parameter else data
     return copy.deepcopy(model, moved)

@@ -44,7 +44,8 @@ def guesses(model: Any, seq: int | None, sides: Any, call: Caller) -> Iterator[G
         is_prompt = takes_text and model.can_generate()
         images = _distinct(media.images(model, sides, is_prompt))
     if takes_sound:
-        sounds = _distinct(media.sounds(model, None if takes_text else seq))
+        has_tokens = takes_text or model.config.is_encoder_decoder  # which `seq` then counts
+        sounds = _distinct(media.sounds(model, None if has_tokens else seq))
     is_guessed = not (sides or media.stated_sides(model.config))
     for image, sound in _combinations(
         prompt.counted("image", images), prompt.counted("audio", sounds)

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.nn import Module
+from torch.nn.parameter import is_lazy
 
 from .. import compat
 from ..capture import count_as_run, frames, receiver, unobserved
@@ -62,7 +63,7 @@ class KnownValues(compat.OwnMode):
     def adopt(self, model: Module) -> None:
         """How the weights start says nothing of trained ones, so their values are forgotten."""
         self._names = {id(module): name for name, module in model.named_modules()}
-        self.forget(list(model.parameters()))
+        self.forget([weight for weight in model.parameters() if not is_lazy(weight)])
         self.notes.clear()
 
     @contextmanager
@@ -108,6 +109,8 @@ class KnownValues(compat.OwnMode):
         except RuntimeError as error:
             if not (inputs and _is_for_want_of_values(operator, error)):
                 raise
+            if not is_known and name == "_local_scalar_dense" and _is_in_an_optimizer():
+                return 1.0  # Adafactor reads norms, which set its step's size and not its cost
             if not is_known:
                 return self._select(name, operator, args, kwargs, error)
             return self._answer(operator, args, kwargs, assumption)
@@ -252,6 +255,10 @@ def _read(name: str, inputs: list[Tensor]) -> list[Tensor]:
 def _is_arbitrary(name: str, operator: Any) -> bool:
     is_foreign = operator.namespace.startswith("_c10d")  # its result comes from other ranks
     return is_foreign or torch.Tag.nondeterministic_seeded in operator.tags or "empty" in name
+
+
+def _is_in_an_optimizer() -> bool:
+    return any(isinstance(receiver(frame), torch.optim.Optimizer) for frame in frames())
 
 
 def _is_for_want_of_values(operator: Any, error: RuntimeError) -> bool:

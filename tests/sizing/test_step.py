@@ -66,6 +66,11 @@ def test_an_optimizers_bytes_a_weight(optimizer, state, temporary):
     assert p.peak_bytes == pytest.approx(2 * WEIGHTS * (8 + state + temporary), rel=0.01)
 
 
+def test_adafactor_keeps_a_row_and_a_column():
+    memory = size(optimizer="adafactor", device="meta").memory()
+    assert memory.optimizer_state == pytest.approx(4 * 2 * WIDTH, abs=4)
+
+
 @pytest.mark.parametrize("precision, name", [("bf16-mixed", "bfloat16"), ("16-mixed", "float16")])
 def test_mixed_precision_keeps_master_weights_and_follows_cudas_autocast(precision, name):
     p = size(nn.Softmax(-1), nn.Linear(WIDTH, WIDTH, bias=False), precision=precision)
