@@ -148,7 +148,10 @@ class _Prompt:
         for others in _other_inputs(self.model, missing, self.length) if missing else [[]]:
             if inputs or others:
                 guessed = ["the shapes are a guess; set them with --input"] * bool(others)
-                yield Guess(inputs + others, (*notes, *guessed), not (given or others))
+                takes_media = any(name in self.accepted for name in (*_PIXELS, *_SOUNDS))
+                yield Guess(
+                    inputs + others, (*notes, *guessed), not (takes_media or given or others)
+                )
 
     def _text(self, places: dict[str, int]) -> list[Input]:
         if not self.takes_text:
