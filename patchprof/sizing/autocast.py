@@ -4,10 +4,11 @@ The CPU's autocast state is the switch, since checkpointing restores it for the 
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from functools import reduce
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -45,10 +46,20 @@ def autocast(device: torch.device, dtype: torch.dtype | None) -> Iterator[None]:
         return
     token = _copies.set({})
     try:
-        with torch.autocast("cpu" if device.type == "meta" else device.type, dtype):
+        with torch.autocast(device.type, dtype):
             yield
     finally:
         _copies.reset(token)
+
+
+def accepting_meta() -> AbstractContextManager[Any]:
+    """Models ask for autocast on their input's device, and torch would refuse the meta one."""
+    original: Any = torch.autocast.__init__
+
+    def init(self: Any, device_type: str, *args: Any, **kwargs: Any) -> None:
+        original(self, "cpu" if device_type == "meta" else device_type, *args, **kwargs)
+
+    return patch.object(torch.autocast, "__init__", init)
 
 
 @contextmanager

@@ -107,7 +107,7 @@ class _Job:
                 setting.enter_context(pending_compat.fake_world(request.ranks))
             values = None
             if device.type == "meta":
-                values = setting.enter_context(weightless(mixed=request.mixed is not None))
+                values = setting.enter_context(weightless())
             self.progress("building the model")
             model = build(self.source, device)
             self.can_run_for_real = _is_cheap_for_real(model, request)

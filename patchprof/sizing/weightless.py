@@ -19,10 +19,9 @@ _FROM_DATA = ("tensor", "as_tensor", "new_tensor")
 
 
 @contextmanager
-def weightless(mixed: bool = False) -> Iterator[KnownValues]:
-    """`mixed`: autocast will be used. Watching for it slows every operator that it covers."""
+def weightless() -> Iterator[KnownValues]:
     values = KnownValues()
-    kernels, policies = cuda_kernels(values), autocast.POLICIES if mixed else {}
+    kernels, policies = cuda_kernels(values), autocast.POLICIES
     with ExitStack() as cleanup:
         stand_ins = {
             name: _as_on_cuda(name, kernels.get(name), policies.get(name))
@@ -30,6 +29,7 @@ def weightless(mixed: bool = False) -> Iterator[KnownValues]:
         }
         cleanup.callback(compat.register_ahead_of_modes(stand_ins))
         cleanup.callback(values.forget_all)
+        cleanup.enter_context(autocast.accepting_meta())
         cleanup.enter_context(_KeepingLiterals())
         yield cleanup.enter_context(values)
 

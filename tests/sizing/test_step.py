@@ -81,6 +81,18 @@ def test_mixed_precision_keeps_master_weights_and_follows_cudas_autocast(precisi
     assert {work.dtype for row in p for work in row.work if work.macs} == {name}
 
 
+@pytest.mark.parametrize(
+    "enabled, precision, name", [(True, None, "float16"), (False, "bf16-mixed", "float32")]
+)
+def test_a_models_own_autocast(enabled, precision, name):
+    def forward(module, x):
+        with torch.autocast(x.device.type, torch.float16, enabled):
+            return x @ module.w
+
+    p = patchprof.size(Custom(forward), inputs="3x8", precision=precision)
+    assert [work.dtype for work in p[""].work if work.macs] == [name]
+
+
 def test_a_recomputation_is_autocast_too():
     layer = Custom(
         lambda m, x: torch.utils.checkpoint.checkpoint(
