@@ -126,7 +126,8 @@ def _copy_on(device: torch.device, model: Module) -> Module:
     weight: Any
     for weight in chain(model.parameters(), model.buffers()):
         if is_lazy(weight):
-            moved[id(weight)] = type(weight)(weight.requires_grad, device, weight.dtype)
+            kind: Any = type(weight)
+            moved[id(weight)] = kind(weight.requires_grad, device, weight.dtype)
             continue
         data = weight.detach().to(device, copy=True)
         is_parameter = isinstance(weight, torch.nn.Parameter)

@@ -174,11 +174,10 @@ def _other_inputs(model: Any, names: list[str], length: int) -> Iterator[list[In
     if any(name in (*_PIXELS, *_SOUNDS, "grid_thw") for name in names):
         return
     width = media.first_width(model)
-    shapes: list[Any] = [
-        (1, length, getattr(model.config, "hidden_size", None)),
-        (1, length, width),
-    ]
-    for shape in dict.fromkeys([*shapes, (1, width, length), (1, width, media.USUAL_SAMPLES)]):
+    hidden = getattr(model.config, "hidden_size", None)
+    shapes: list[Any] = [(1, length, hidden), (1, length, width)]
+    shapes += [(1, width, length), (1, width, media.USUAL_SAMPLES)]
+    for shape in dict.fromkeys(shapes):
         if None not in shape:
             yield [
                 Input((1, length) if name.endswith(("_ids", "_mask")) else shape, None, name)
