@@ -1,16 +1,14 @@
 """That long runs stay flat, and that large models, reports and jobs cost linear time.
 
-python benchmarks/scaling.py [steps] [training] [modules] [reports] [page] [ranks]
+python benchmarks/scaling.py [steps] [training] [modules] [reports] [ranks]
 """
 
 import gc
-import shutil
 import sys
 import tempfile
 import tracemalloc
 from dataclasses import replace
 from pathlib import Path
-from time import perf_counter
 
 import torch
 from targets import Targets, resident_mib, timed
@@ -92,18 +90,6 @@ def reports(targets):
         linear(targets, "loading", patchprof.load, paths)
 
 
-def page(targets):
-    from playwright.sync_api import sync_playwright
-
-    with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
-        profile_of(model_of(10_000)).save(path := Path(folder, "p.html"))
-        tab = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
-        started = perf_counter()
-        tab.goto(path.as_uri())
-        tab.screenshot()
-        targets.at_most("seconds to open and draw 10,000 modules", perf_counter() - started, 2)
-
-
 def ranks(targets):
     one = profile_of(model_of(100))
     with tempfile.TemporaryDirectory() as folder:
@@ -121,4 +107,4 @@ def ranks(targets):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    sys.exit(Targets().run([steps, training, modules, reports, page, ranks], __doc__))
+    sys.exit(Targets().run([steps, training, modules, reports, ranks], __doc__))

@@ -17,7 +17,7 @@ from ..compat import sequence_number
 from ..rules.tensors import tensors_in
 from .tree import Node
 
-MOST_NOTES = 2**18  # some ninety forward passes of a 70B model can wait for their backward pass
+MOST_NOTES = 2**17  # at least thirty forward passes of a 70B model can wait for their backward
 LEAF_NUMBER = 2**64 - 1
 # torch frees a node that Python has touched by recursion, which overflows on a deep graph. Python
 # frees nested containers without it, so each such node is held under this key by one that is newer.

@@ -26,7 +26,7 @@ def install(recording: Recording, undo: ExitStack) -> None:
 
 
 def _launching(run: Callable[..., Any]) -> Callable[..., Any]:
-    """Every launch ends in the ``run`` of a compiled or an interpreted function."""
+    """Every launch ends in a compiled function's ``run``, or in the interpreter's executor."""
 
     @functools.wraps(run)
     def launch(kernel: Any, *args: Any, **kwargs: Any) -> Any:
@@ -45,7 +45,7 @@ def _report_launch(thread: Any, kernel: Any, args: Any, kwargs: Any) -> None:
     name, names = kernel_name(kernel), kernel.arg_names
     defaults = zip(reversed(names), reversed(kernel.fn.__defaults__ or ()), strict=False)
     given = dict(defaults) | dict(zip(names, args, strict=False)) | kwargs
-    bound, grid = {key: given.get(key) for key in names}, kwargs["grid"]
+    bound, grid = {key: given.get(key) for key in names}, kwargs.get("grid") or kernel.grid
     grid = tuple(grid(bound) if callable(grid) else grid)
     for stack in thread.stacks:
         # However they were passed, a formula gets the leading arguments by position.
@@ -98,7 +98,7 @@ _SWAPS = [
         _swap(module, [f"{module}:{name}"], wrap, "some Triton kernels are not seen as they run")
         for module, name, wrap in (
             ("triton.runtime.jit", "JITFunction.run", _launching),
-            ("triton.runtime.interpreter", "InterpretedFunction.run", _launching),
+            ("triton.runtime.interpreter", "GridExecutor.__call__", _launching),
             ("triton.runtime.autotuner", "Autotuner._bench", _tuning),
             ("triton.compiler.compiler", "CompiledKernel.__getitem__", _launching_binary),
         )
