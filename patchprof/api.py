@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.nn import Module
 
-from .capture import Recorder, Scope, snapshot
+from .capture import Recorder, Scope, take_snapshot
 from .reports.profile import Profile
 from .rules.tensors import tensors_in
 
@@ -70,7 +70,7 @@ def recording(recorder: Recorder) -> Iterator[Profile]:
         yield result
     finally:
         recorder.stop()
-        vars(result).update(vars(snapshot(recorder)[0]))
+        vars(result).update(vars(take_snapshot(recorder)[0]))
 
 
 def by_label(given: tuple[Any, ...]) -> dict[str, Module]:

@@ -13,7 +13,7 @@ from torch.nn import Module
 
 from . import compat
 from .api import check_model
-from .capture import Recorder, snapshot
+from .capture import Recorder, take_snapshot
 from .reports.profile import Profile
 from .results import units
 from .rules.tensors import tensors_in
@@ -60,8 +60,8 @@ def summary(
         with recorder:
             while call := recorder.unwatched(next, calls, None):
                 _run(model, *call, train)
-                totals.append(recorder.unwatched(snapshot, recorder)[0].macs())
-        result = snapshot(recorder)[0]
+                totals.append(recorder.unwatched(take_snapshot, recorder)[0].macs())
+        result = take_snapshot(recorder)[0]
     if not totals[1:]:
         raise ValueError(f"there is nothing to run: batches= is an empty {type(batches).__name__}")
     batch_macs = tuple(after - before for before, after in pairwise(totals))

@@ -3,7 +3,7 @@
 from ..compat import Site
 from .callers import frames, receiver
 from .recorder import Recorder, calibrate, is_profiling
-from .snapshot import inclusive_seconds, snapshot
+from .snapshot import inclusive_seconds, take_snapshot
 from .sources.dispatch import count_as_run
 from .sources.functions import (
     disable_functional_hooks,
@@ -35,6 +35,6 @@ __all__ = [
     "inclusive_seconds",
     "is_profiling",
     "receiver",
-    "snapshot",
+    "take_snapshot",
     "unobserved",
 ]

@@ -20,7 +20,7 @@ _REPLAYED = "the time of a CUDA graph's replay is its caller's, and is not split
 _ONEDNN = "optimised TorchScript runs oneDNN kernels unseen, so the totals may be short"
 
 
-def snapshot(recorder: Recorder) -> tuple[Profile, dict[Node, str]]:
+def take_snapshot(recorder: Recorder) -> tuple[Profile, dict[Node, str]]:
     """The profile so far, and the name that each node has in it."""
     return threads.unobserved(_snapshot, recorder)
 

@@ -13,6 +13,7 @@ from .. import compat
 from ..results.records import MODULE
 from ..rules import traffic
 from ..rules.tensors import tensors_in
+from . import callers
 from .recording import Recording
 from .storages import storages_of
 from .totals import OperatorTotals, PhaseTotals
@@ -37,17 +38,27 @@ def _keys(value: Any) -> list[Any]:
 
 def _remember(recording: Recording, tensor: Any, origin: _Origin) -> None:
     is_plain = type(tensor) is Tensor and not compat.is_weightless(tensor)
-    # Integers are bookkeeping, and torch's own composite operators fill some by hand.
+    # Work on integers is bookkeeping.
     if is_plain and (tensor.is_floating_point() or tensor.is_complex()) and tensor.numel():
         for storage in storages_of(tensor):
             recording.unwritten[weakref.ref(storage, recording.unwritten.pop)] = origin
 
 
 def see_allocation(stack: Any, place: PhaseTotals, args: Any, result: Any) -> None:
+    if _is_torchs_own():
+        return
     function = stack.function[:2] if stack.function and stack.function[2] is place else None
     is_derived = args and isinstance(args[0], Tensor) and not compat.is_weightless(args[0])
     may_be_input = not (place.node.in_model or function or is_derived)
     _remember(stack.recording, result, _Origin(place, function, may_be_input))
+
+
+def _is_torchs_own() -> bool:
+    """torch's composite operators and backward formulas fill some new tensors by hand."""
+    homes = (frame.f_globals.get("__name__", "") for frame in callers.frames())
+    home = next((home for home in homes if not home.startswith("patchprof.")), "torch.")
+    graph_node = compat.running_node()
+    return home.startswith("torch.") and not (graph_node and "CppNode" in graph_node.name())
 
 
 def mark_written(recording: Recording, value: Any) -> None:

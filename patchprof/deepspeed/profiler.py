@@ -10,7 +10,7 @@ from typing import Any
 from torch.nn import Module
 
 from ..api import check_model
-from ..capture import Recorder, Site, Swap, snapshot
+from ..capture import Recorder, Site, Swap, take_snapshot
 from ..reports.output import emit
 from ..reports.profile import Profile
 from ..results import names
@@ -41,7 +41,7 @@ class _Session:
 
     def read(self) -> "_Session":
         if self.recorder.recording.progress() != self._read_at:
-            self.profile, self.names = snapshot(self.recorder)
+            self.profile, self.names = take_snapshot(self.recorder)
             self.forward = layout.forward_totals(self.profile, self.convention)
             self._read_at = self.recorder.recording.progress()
         return self

@@ -10,7 +10,7 @@ import torch
 from torch.nn import Identity, Module, Sequential
 
 from ..api import by_label
-from ..capture import Recorder, Stopwatch, inclusive_seconds, is_profiling, snapshot
+from ..capture import Recorder, Stopwatch, inclusive_seconds, is_profiling, take_snapshot
 from ..latency import Latency, check_runs, time_once, wait_for_device
 from ..reports.profile import Profile
 from ..results.records import FORWARD, Row, Timing
@@ -62,7 +62,7 @@ def benchmark(
         counting_calls()
     with recorder:
         counting_calls()
-    counted, names = snapshot(recorder)
+    counted, names = take_snapshot(recorder)
     if not counted.timed:
         raise ValueError("meta and fake tensors take no time, so there is nothing to benchmark")
     stopwatch = Stopwatch(models, recorder.recording.forest)

@@ -121,6 +121,7 @@ def saving_its_gradient(ctx, x):
         lambda x: torch.baddbmm(torch.empty(1, 3, 8), x[None], torch.eye(8)[None], beta=0)[0],
         lambda x: x @ torch.from_numpy(numpy.eye(8, dtype="float32")) + torch.tensor(numpy.ones(8)),
         lambda x: (torch.empty(9), x)[1],
+        lambda x: F.ctc_loss(x.log_softmax(1)[:, None], torch.ones(1, 1).long(), [3], [1]) + x,
         lambda x: F.dropout(x) + torch.empty(0).sum(),
         function(lambda ctx, x: x.view_as(x), lambda ctx, grad: -grad),
         function(lambda ctx, x: x.clone(), lambda ctx, grad: torch.zeros_like(grad)),

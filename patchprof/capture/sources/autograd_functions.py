@@ -17,7 +17,6 @@ from ..swap import Swap
 from ..totals import PhaseTotals
 
 _UNEXPLAINED = "it returned new data that no operator of torch's made"
-_BETWEEN_DEVICES = "torch.nn.parallel"  # DataParallel's functions call NCCL directly
 
 
 def install(recording: Recording, undo: ExitStack) -> None:
@@ -74,8 +73,6 @@ def _judge(
 ) -> None:
     recording = stack.recording
     try:
-        if function.__module__.startswith(_BETWEEN_DEVICES):
-            return unwritten.mark_written(recording, result)
         if recording.unwritten:
             unwritten.see_returned(recording, place, result)
         after = _seen(stack, place, timed)
@@ -109,7 +106,9 @@ def _look_up(function: type, name: str) -> Any:
     if name not in ("forward", "backward") or found is vars(_BASE)[name].__func__:
         return found
     thread = threads.local.state
-    if thread.needs_dynamo or thread.inside_kernel or not callable(found):
+    # torch's own functions only copy behind our back, as DataParallel's do through NCCL.
+    is_torchs = type.__getattribute__(function, "__module__").startswith("torch.")
+    if is_torchs or thread.needs_dynamo or thread.inside_kernel or not callable(found):
         return found
 
     @functools.wraps(found)
