@@ -16,7 +16,8 @@ class Stream:
         self._stream, self.wants_color = stream, wants_color(stream)
         self._encoding = getattr(stream, "encoding", None) or "utf-8"
         self._copy: int | None = None
-        if stream is not None and stream in (sys.__stdout__, sys.__stderr__):
+        is_standard = stream in (sys.__stdout__, sys.__stderr__)
+        if stream is not None and is_standard:
             self._original = stream.fileno()
             self._copy, self._file = os.dup(self._original), os.fstat(self._original)
 

@@ -74,7 +74,7 @@ class Cluster:
 
     def legend(self) -> list[str]:
         return [
-            "Every time and rate is an estimate (docs/planning.rst).",
+            "Every time and rate is an estimate.",
             outlook.room(self.memory),
         ]
 
@@ -118,7 +118,10 @@ def first_that_fits(
 
 def nothing_fits(remedies: list[str], otherwise: str) -> str:
     if not remedies:
-        return f"Nothing fits, nor would {otherwise}; try a shorter --seq, or a larger GPU."
+        return (
+            f"Nothing fits, nor would {otherwise}. A shorter --seq might, or pipeline, context or"
+            " expert parallelism, which are out of scope."
+        )
     return f"Nothing fits. What would: {'; or '.join(remedies)}."
 
 

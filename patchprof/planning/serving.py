@@ -15,7 +15,6 @@ from .sketch import Sketch
 _CACHE_COPY = "cat"  # how transformers appends to a cache, where a server writes in place
 _COLUMNS = {
     "tp": Column("tp", str),
-    "replicas": Column("replicas", WHOLE),
     "weight_bytes": Column("weights", units.size),
     "cache_bytes": Column("cache/seq", units.size),
     "batch": Column("batch", WHOLE),
@@ -34,13 +33,14 @@ class Serving:
     cluster: Cluster
     request: Request  # its tp, if it has one, is the only one to try
     remarks: dict[str, None] = field(default_factory=dict)
+    only_prefill_is_too_large: bool = False
 
     def plan(self, heading: str) -> Plan:
         trials = Trials(self._line, "tokens_per_second")
         for tp in self.cluster.tensor_groups(self.request.ranks, self.request.tp):
             trials.run(replace(self.request, tp=tp))
         lines, left_out = trials.best_first(), trials.left_out()
-        model_notes = [*filter(None, self.remarks), *(f"Note: {n}." for n in self.sizer.notes)]
+        model_notes = [*filter(None, self.remarks), *self.sizer.notes]
         notes = [
             "Weights, cache and peak are one GPU's. The batch is the most sequences that a replica"
             " holds at this context, both as it decodes them and as it prefills the last. The first"
@@ -58,10 +58,12 @@ class Serving:
             request, lambda step, batch: self.cluster.holds(_peak(prefill, step, batch))
         )
         self.remarks[summary.reprocessing(step.sample)] = None
+        self.remarks[_unfused_attention(prefill)] = None
+        if not batch and self.cluster.holds(step.peak_bytes):
+            self.only_prefill_is_too_large = True
         replicas = request.ranks // request.tensor_ranks
         line = {
             "tp": request.tensor_ranks,
-            "replicas": replicas,
             "weight_bytes": prefill.amounts["weight_bytes"],
             "cache_bytes": prefill.amounts["cache_bytes"],
             "batch": batch,
@@ -87,6 +89,8 @@ class Serving:
     def _remedies(self) -> str:
         """Replicas add no room, so only a wider tensor-parallel group or smaller weights can."""
         base, found = replace(self.request, batch=1), []
+        if self.only_prefill_is_too_large:
+            found.append("a server that prefills in pieces, since decoding alone does fit")
         widest = self.cluster.tensor_groups(base.ranks, base.tp)[-1]
         wider = (replace(base, gpus=tp, tp=tp) for tp in (2, 4, 8, 16, 32) if tp > widest)
         if more := options.first_that_fits(wider, self._lone_peak, self.cluster):
@@ -94,7 +98,7 @@ class Serving:
         packed = (replace(base, tp=widest, quantize=name) for name in ("int8", "nf4"))
         if smaller := options.first_that_fits(packed, self._lone_peak, self.cluster):
             found.append(f"quantised weights (--quantize {smaller.quantize})")
-        return options.nothing_fits(found, "more GPUs or quantised weights")
+        return options.nothing_fits(found, "a wider tp or quantised weights")
 
     def _lone_peak(self, request: Request) -> int:
         return _peak(self._prefill(request), self.sizer.sketch(request), 1)
@@ -103,3 +107,14 @@ class Serving:
 def _peak(prefill: Sketch, step: Sketch, batch: int) -> int:
     """A server prefills one prompt at a time, beside the caches of the other sequences."""
     return max(step.peak_bytes, prefill.peak_bytes + (batch - 1) * prefill.amounts["cache_bytes"])
+
+
+def _unfused_attention(prefill: Sketch) -> str:
+    operators = prefill.sample.operators
+    is_fused = any(operator.kind == "attention" for operator in operators.values())
+    if is_fused or not any("softmax" in name for name in operators):
+        return ""
+    return (
+        "This code holds all of attention's scores at once. A server would not, so it would prefill"
+        " faster and in less memory."
+    )

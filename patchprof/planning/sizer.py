@@ -1,5 +1,6 @@
 """Sizing one model in many set-ups, from short models and small batches where that is the same."""
 
+import re
 from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import replace
@@ -21,11 +22,16 @@ class Sizer:
         """`request` is for one forward pass, which shows how the whole model is laid out."""
         self._model, self._progress = model, progress
         self.whole = run(model, request, progress)
-        self.notes: dict[str, None] = {}
+        self._notes: dict[str, str] = {}  # by their words, so that other figures replace them
         self.warnings: dict[str, None] = {}
         self._depths = _short_depths(self.whole) if isinstance(model, str) else None
         if self._depths and not self._grows_by_whole_layers(request):
             self._depths = None
+
+    @property
+    def notes(self) -> list[str]:
+        """What the sizings so far have assumed."""
+        return list(self._notes.values())
 
     def sketch(self, request: Request) -> Sketch:
         # ZeRO-1 deals whole parameters out to ranks, so a rank's share is no line.
@@ -65,14 +71,16 @@ class Sizer:
         except (ValueError, LookupError):  # it has no one setting for its depth, or needs it all
             return False
         finally:
-            self.notes.clear()
+            self._notes.clear()
         found = sketch.amounts["params"], sketch.work().macs()
         return found == (self.whole.params(), self.whole.macs())
 
     def _run(self, request: Request) -> Profile:
         self._progress(_describe(request))
         profile = run(self._model, request)
-        self.notes |= dict.fromkeys(profile.notes[1:])  # the first only names the input
+        for note in profile.notes[1:]:  # the first only names the input
+            source = f", from {request.layers} layers" if request.layers and "%" in note else ""
+            self._notes[re.sub(r"\d+", "", note)] = f"Note{source}: {note}."
         if profile.uncounted and not self.warnings:
             self.warnings = dict.fromkeys(shortfall(profile))
         return profile

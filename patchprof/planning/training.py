@@ -43,7 +43,7 @@ class Training:
         trials = Trials(self._line, "tokens_per_second" if is_text else "samples_per_second")
         untried = self._try_set_ups(trials)
         lines, left_out = trials.best_first(), [*trials.left_out(), *untried]
-        model_notes = [f"Note: {note}." for note in self.sizer.notes]
+        model_notes = self.sizer.notes
         notes = [
             "The batch is one replica's, which a tensor-parallel group shares. The peak is one"
             " GPU's, at batch 1 if none fits. Rates are for all the GPUs together.",

@@ -127,6 +127,15 @@ def test_a_cache_that_is_expanded_again_is_noted(spec):
     assert any("re-expands" in note and "kv_b_proj" in note for note in plan.notes)
 
 
+def test_a_prompt_whose_scores_alone_do_not_fit(spec):
+    """4 heads of 1,024 x 1,024 scores take 8 MiB."""
+    model = spec("gpt_oss", num_hidden_layers=1)
+    plan = patchprof.plan(model, hardware=gpu(4 * MIB), seq=1024, decode=True)
+    [row] = plan.rows()
+    assert not row["fits"] and row["peak_bytes"] > 8 * MIB
+    assert "prefills in pieces" in plan.notes[0] and "attention's scores" in " ".join(plan.notes)
+
+
 def test_a_model_that_takes_no_tokens():
     plan = patchprof.plan(nn.Linear(64, 64), hardware=gpu(MIB), inputs="1x64")
     [row] = plan.rows()
