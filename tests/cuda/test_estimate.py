@@ -1,5 +1,7 @@
 """The estimate, made without weights, beside the same training step timed on this GPU."""
 
+import os
+
 import pytest
 import torch
 
@@ -15,6 +17,8 @@ transformers = pytest.importorskip("transformers")
     [(4096, 4, 2, 4096, False), (2048, 8, 8, 2048, True), (1024, 8, 16, 1024, False)],
 )
 def test_a_training_step(tmp_path, width, layers, batch, seq, checkpointing):
+    if int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1)) > 1:
+        pytest.skip("other workers share the GPU, so a time means nothing")
     name = torch.cuda.get_device_name()
     if not devices.is_known(name) or torch.cuda.mem_get_info()[0] < 40 * 2**30:
         pytest.skip("needs a GPU whose peaks are known, with 40 GiB free")
