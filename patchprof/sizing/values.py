@@ -95,12 +95,10 @@ class KnownValues(compat.OwnMode):
             if operator.namespace != "c10d":
                 return NotImplemented  # its work on the tensors inside it comes back here
             args = map_tensors(compat.local_shard, args)
-        if operator.is_view:
+        # DTensor tries each operator on fake tensors first.
+        if operator.is_view or pending_compat.is_faking():
             return operator(*args, **kwargs)
         name = _name_of(operator)
-        if pending_compat.is_faking():  # DTensor tries each operator for the shapes of its results
-            has_none = name.startswith("_foreach_") and pending_compat.is_mutating(operator)
-            return None if has_none else operator(*args, **kwargs)
         if self._is_paused:
             return meta_kernels.run(name, operator, args, kwargs)
         inputs = [tensor for tensor in tensors_in((args, kwargs)) if tensor.is_meta]
