@@ -21,7 +21,9 @@ LIBRARIES = {
     "peft": Library("0.22"),
     "timm": Library("1.0"),
     "torchvision": Library("0.29"),
-    "transformers": Library("5.27", (5,), "many of its models cannot be sized without weights"),
+    "transformers": Library(
+        "4.57 and 5.27", (4, 52), "a config that asks for flash or flex attention cannot be sized"
+    ),
 }
 
 

@@ -71,7 +71,8 @@ def test_each_attention_backend(backend, mask):
     keep = {"none": every, "causal": every.tril(), "window": every.tril().triu(-31)}[mask]
     options = {"attn_mask": keep} if mask == "window" else {"is_causal": mask == "causal"}
     with sdpa_kernel(getattr(SDPBackend, backend)):
-        p = training(F.scaled_dot_product_attention, *heads_first(), **options)
+        # Looked up inside the profile: the math backend's mask shows only to the patch.
+        p = training(lambda *qkv: F.scaled_dot_product_attention(*qkv, **options), *heads_first())
     check(p, BATCH * TOKENS**2 * A_PAIR, BATCH * int(keep.sum()) * A_PAIR)
 
 

@@ -9,7 +9,7 @@ from patchprof.extras import require
 
 @pytest.mark.parametrize(
     "release, options, warns",
-    [("4.57.6", {}, True), ("4.57.6", {"any_release": True}, False), ("6.0.0.dev0", {}, False)],
+    [("4.51.3", {}, True), ("4.51.3", {"any_release": True}, False), ("6.0.0.dev0", {}, False)],
 )
 def test_only_a_known_difference_gets_a_warning(monkeypatch, release, options, warns):
     library = types.SimpleNamespace(__version__=release, __spec__=None)
