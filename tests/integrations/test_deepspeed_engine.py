@@ -48,10 +48,10 @@ def test_a_failure_warns_once_and_training_goes_on(world):
     assert ["Is a directory" in text for text in ranks[0]["warnings"]] == [True]
 
 
-def test_a_missing_library_and_an_untried_version(monkeypatch):
+@pytest.mark.filterwarnings("error:patchprof")
+def test_an_untried_release_gets_no_warning_and_a_missing_library_an_error(monkeypatch):
     monkeypatch.setattr(deepspeed, "__version__", "0.9.5")
-    with pytest.warns(match="0.20.x, not with 0.9.5"):
-        install()
+    install()
     sys.modules["patchprof.integrations.deepspeed"].uninstall()
     monkeypatch.setitem(sys.modules, "deepspeed", None)
     with pytest.raises(ImportError, match="pip install deepspeed"):
