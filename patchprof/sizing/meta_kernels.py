@@ -1,5 +1,6 @@
-"""Running one operator on the meta device, where torch's own kernel is missing or slow."""
+"""Running one operator on meta, where torch's own kernel is missing, slow or unlike CUDA's."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -22,6 +23,27 @@ class _UnkeyedError(Exception):
 
 
 def run(name: str, operator: Any, args: Any, kwargs: Any) -> Any:
+    if name not in _SCRATCH or not args[0].is_meta:
+        return _result(name, operator, args, kwargs)
+    scratch = torch.empty(_SCRATCH[name](*args), dtype=torch.uint8, device="meta")
+    result = _result(name, operator, args, kwargs)
+    del scratch
+    return result
+
+
+def _attention_scratch(grad: Tensor, query: Tensor, *rest: Any) -> int:
+    """The queries' gradient is summed in float32, and a broadcast gradient is first copied."""
+    return 4 * query.numel() + (0 if grad.stride(-1) == 1 else grad.nbytes)
+
+
+# The bytes that a CUDA kernel allocates while it runs, where they grow with its input
+_SCRATCH: dict[str, Callable[..., int]] = {
+    "_scaled_dot_product_efficient_attention_backward": _attention_scratch,
+    "_softmax_backward_data": lambda grad, output, *rest: output.nbytes,  # grad * output
+}
+
+
+def _result(name: str, operator: Any, args: Any, kwargs: Any) -> Any:
     if operator.namespace == "c10d":
         return _counted(_communicate, operator, args, kwargs)
     if name in _WIDER_KERNELS and args[0].is_meta:

@@ -112,13 +112,18 @@ class Attention(nn.Module):
         return F.scaled_dot_product_attention(*parts, attn_mask=self.bias)
 
 
+def square():
+    """With no bias: summing its gradient takes 64 MiB of scratch on an H100, which is not sized."""
+    return nn.Linear(512, 512, bias=False)
+
+
 def repeated(*kinds):
     return lambda: nn.Sequential(*(kind() for _ in range(8) for kind in kinds))
 
 
 KERNELS = {
-    "dropout": repeated(lambda: nn.Linear(512, 512), nn.Dropout),
-    "rms norm": repeated(lambda: nn.Linear(512, 512), lambda: nn.RMSNorm(512)),
+    "dropout": repeated(square, nn.Dropout),
+    "rms norm": repeated(square, lambda: nn.RMSNorm(512)),
     "narrow values": lambda: Attention(128, has_bias=False),
     "trainable bias": lambda: Attention(192, has_bias=True),
 }

@@ -48,6 +48,13 @@ def test_attention_keeps_no_scores(value_width, has_bias):
     assert p.memory("1").saved < 4 * tokens * (WIDTH + value_width + 2)
 
 
+def test_softmaxs_backward_holds_a_product_beside_its_result():
+    """CUDA multiplies the output by its gradient first. A sum's gradient takes no memory."""
+    rows = 10_000
+    p = size(nn.Softmax(-1), inputs=(rows, WIDTH), optimizer="none")
+    assert p.peak_bytes == pytest.approx(4 * (WEIGHTS + 4 * rows * WIDTH), abs=100)
+
+
 def test_the_output_lives_through_backward():
     """Nothing saves it, so only the loop holds it while the weight's gradient is made."""
     p = patchprof.size(
