@@ -75,8 +75,8 @@ class Outputs:
     def of_table(cls, options: Namespace, console: Console) -> "Outputs":
         """For a result that is one table, and not a profile."""
         unused = ("by", "depth", "sort", "phase", "match")
-        if flag := next((key for key in unused if vars(options).get(key) is not None), None):
-            raise ValueError(f"--{flag} is for the report of one profile, and this is a table")
+        for flag in (key for key in unused if vars(options).get(key) is not None):
+            console.say(f"--{flag} is for the report of one profile, so this table ignores it")
         return cls(options, console, listing.SUFFIXES)
 
     def view(self, profile: Profile) -> Profile:
@@ -95,9 +95,11 @@ class Outputs:
 
     def deliver_models(self, profiles: Mapping[str, Profile]) -> int:
         shown = {name: self.view(profile) for name, profile in profiles.items()}
-        columns = self.selection.get("columns")
-        table = models.table(shown, convention=self.convention, columns=columns)
-        status = self.deliver_table(partial(_with_estimates, table, list(shown.values())))
+        make = partial(models.table, shown, convention=self.convention)
+        made: list[Listing] = []
+        status = self.attempt(lambda: made.append(make(columns=self.selection.get("columns"))))
+        table = partial(_with_estimates, made[0] if made else make(), list(shown.values()))
+        status = max(status, self.deliver_table(table))
         return max(status, *(self.judge(profile, name) for name, profile in profiles.items()))
 
     def deliver_table(self, make: Callable[[str | Peaks | None], Listing]) -> int:

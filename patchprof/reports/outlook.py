@@ -62,7 +62,8 @@ def _times(profile: Measurements, peaks: Peaks, phase: str | None) -> list[str]:
     split = f"{arithmetic / least:.0%} in arithmetic and {traffic / least:.0%} in memory traffic"
     if min(arithmetic, traffic) < _NEGLIGIBLE * least:
         split = "compute-bound" if arithmetic > traffic else "memory-bound"
-    parts = [f"at least {units.duration(least / _sharers(profile))}, {split}"]
+    condition = " if no masked pair is skipped" * _has_unknown_masks(profile)
+    parts = [f"at least {units.duration(least / _sharers(profile))}{condition}, {split}"]
     with suppress(ValueError):  # its links are not known
         likely = estimate.likely_time(profile, peaks, phase=phase)
         waits = ((likely.communication, "communication"), (likely.host, "the host"))
@@ -73,6 +74,10 @@ def _times(profile: Measurements, peaks: Peaks, phase: str | None) -> list[str]:
         )
         parts.append(f"likely {units.duration(likely.seconds)}" + f", {waiting}" * bool(waiting))
     return parts
+
+
+def _has_unknown_masks(profile: Measurements) -> bool:
+    return any(work.unread_masks for row in profile.modules for work in row.work)
 
 
 def _verdict(profile: Measurements, peak: int, memory: int) -> str:

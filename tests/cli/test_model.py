@@ -59,7 +59,6 @@ def test_several_models_are_one_table_and_one_that_fails_spares_the_rest(cli):
     "arguments, cause",
     [
         ("nets.py:narrow nets.py:wide", "--input"),
-        ("nets.py:narrow nets.py:wide --input 1x8 --depth 1", "this is a table"),
         ("nets.py:narrow --input 1x8 --link 1G", "add --hardware"),
         ("resnet50", "torchvision:NAME"),
         ("nets.py:narow", "'narrow'"),
@@ -92,6 +91,11 @@ def test_a_bad_config(cli, text, cause):
     if text:
         Path("config.json").write_text(text)
     assert cause in cli("model hf:.").err
+
+
+def test_an_option_that_a_table_cannot_follow_does_not_lose_it(cli):
+    status, out, err = cli("model nets.py:narrow nets.py:wide --input 1x8 --depth 1 --columns x")
+    assert status == 2 and "ignores it" in err and "unknown column 'x'" in err and "wide" in out
 
 
 def test_a_missing_extra(cli, monkeypatch):

@@ -37,6 +37,11 @@ def test_each_kind_of_kernel_has_its_efficiency_and_masked_pairs_take_no_time():
     assert "forward 950 " in " ".join(p.report(skip_masked=True).split())
 
 
+def test_a_mask_that_was_not_read_qualifies_the_least_time():
+    p = profile(work("attend", 400, unread_masks=1))
+    assert "at least 8 s if no masked pair is skipped" in header(p, GPU)
+
+
 def test_small_kernels_wait_for_the_host():
     p = profile(work("add", moved=10, calls=50))
     assert p.estimated_seconds(GPU, **IDEAL | {"launch": 0.1}) == pytest.approx(5)
