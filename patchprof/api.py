@@ -112,7 +112,7 @@ def check_model(model: object) -> None:
 def scope(name: str) -> Any:
     """Give code that is no module a row of its own. Works in ``with``, and as a decorator.
 
-    A module that is called inside the scope keeps its own row, and ``within=name`` adds them all up.
+    A module that is called inside the scope keeps its own row, and ``within=name`` adds all up.
     A scope follows its asyncio task. With no profile live, it does nothing.
     """
     if not isinstance(name, str) or not name:

@@ -235,6 +235,13 @@ if optional(f"torch.autograd.forward_ad:{DUAL_LEVEL}", None, "tangents are not c
     forward_ad = {DUAL_LEVEL: -1}
 
 
+# Modules whose frames only pass a user's call on to torch
+PASSING_CALLS_ON = (
+    *("torch._ops", "torch._tensor", "torch.overrides"),
+    *("torch.utils._device", "torch.utils.checkpoint"),
+)
+
+
 def intercepts_calls(kind: type) -> bool:
     """Whether an argument of this type changes what a torch function does."""
     return (

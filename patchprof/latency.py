@@ -30,7 +30,7 @@ class Latency(NamedTuple):
 
 
 def wait_for_device() -> None:
-    """Finish the work that is queued on every accelerator, without waking one that is not in use."""
+    """Finish the work that is queued on the accelerators, without waking one that is unused."""
     for device in compat.accelerators_in_use():
         module = torch.get_device_module(device)
         module.synchronize() if device.type == "mps" else module.synchronize(device)

@@ -37,7 +37,7 @@ def summary(
 
     Args:
         model: any module. The batch is moved to its device.
-        batch: a tensor, a tuple of arguments, or a mapping of keywords such as a tokenizer's output.
+        batch: a tensor, a tuple of arguments, or a mapping of keywords, as from a tokenizer.
         batches: in place of `batch`, a loader. The counts are the sum, ``batch_macs`` has each
             batch's, and the report gives their mean and spread.
         train: run the forward and backward passes of a training step. No optimizer runs.
@@ -59,7 +59,7 @@ def summary(
         calls = _calls(model, [batch] if batches is None else batches, notes)
         with recorder:
             while call := recorder.unwatched(next, calls, None):
-                _run(model, *call, train)
+                _run(model, call[0], call[1], train)
                 totals.append(recorder.unwatched(take_snapshot, recorder)[0].macs())
         result = take_snapshot(recorder)[0]
     if not totals[1:]:

@@ -1,8 +1,8 @@
 """Backward passes of CPU tensors on one of the engine's device threads, where a GPU's always run.
 
 The engine has a thread for each device of a registered backend. A graph of one node on such a
-device gets us onto that thread, and the real pass is started from there. A backend can be registered
-only before a process's first backward pass, and for good, so these tests get a process of their own.
+device gets us onto that thread, and the real pass is started from there. A backend can be
+registered only before a process's first backward pass, and for good, so this needs a new process.
 """
 
 import threading

@@ -123,3 +123,26 @@ def deepspeed_engines(rank, size, folder):
         results["unwritable"] = run(0, folder)[0] == run(0, None)[0], leftovers()
     results["warnings"] = [str(w.message) for w in caught if "patchprof" in str(w.message)]
     return results
+
+
+DEEP, SQUARE_BYTES = 16, 4 * 256 * 256
+
+
+def zero3_forward(rank, size, folder):
+    """Each layer's weight is gathered as it runs, with nothing fetched ahead or kept."""
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
+    import deepspeed
+
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    model = nn.Sequential(*(nn.Linear(256, 256, bias=False) for _ in range(DEEP)))
+    limits = ("param_persistence_threshold", "prefetch_bucket_size", "max_reuse_distance")
+    zero = {"stage": 3} | {f"stage3_{limit}": 0 for limit in limits}
+    config = {"train_micro_batch_size_per_gpu": ROWS, "zero_optimization": zero}
+    optimizer = torch.optim.SGD(model.parameters())
+    zero_config = config | {"zero_allow_untested_optimizer": True}
+    engine = deepspeed.initialize(model=model, optimizer=optimizer, config=zero_config)[0]
+    with patchprof.profile(model, memory=True, strict=True) as p:
+        loss = engine(torch.ones(ROWS, 256)).sum()
+    engine.backward(loss)
+    engine.destroy()
+    return p

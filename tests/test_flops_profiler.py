@@ -1,4 +1,6 @@
+import ast
 import importlib
+import inspect
 
 import pytest
 import torch
@@ -194,3 +196,13 @@ def test_deepspeeds_ways_to_add_a_formula(monkeypatch):
     model[1].forward = wrapFunc(torch.tanh, lambda x: (10 * x.numel(), 5))
     found = patchprof.get_model_profile(model, (3, 8), print_profile=False, as_string=False)
     assert found[:2] == (96 + 120, 5)
+
+
+def test_every_public_name_of_deepspeeds_module_is_there():
+    theirs = pytest.importorskip("deepspeed.profiling.flops_profiler.profiler")
+    tree = ast.parse(inspect.getsource(theirs)).body
+    names = {node.name for node in tree if isinstance(node, ast.FunctionDef | ast.ClassDef)}
+    names |= {node.targets[0].id for node in tree if isinstance(node, ast.Assign)}
+    for path in ("profiling.flops_profiler", "profiling.flops_profiler.profiler", "flops_profiler"):
+        ours = vars(importlib.import_module(f"patchprof.{path}"))
+        assert {name for name in names if name[0] != "_"} - ours.keys() == set()

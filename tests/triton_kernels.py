@@ -1,4 +1,4 @@
-"""Small Triton kernels. With ``TRITON_INTERPRET=1`` set before this is imported, they need no GPU."""
+"""Small Triton kernels. If ``TRITON_INTERPRET=1`` is set before the import, they need no GPU."""
 
 import torch
 import triton

@@ -6,7 +6,7 @@ would read, but events in the devices' streams stand in for it, so nothing waits
 """
 
 import threading
-from collections import Counter, deque
+from collections import defaultdict, deque
 from time import perf_counter
 from typing import Any
 
@@ -34,7 +34,7 @@ class Clock:
         self.timelines: tuple[Timeline, ...] = ()  # those that are running
         self.unread: dict[Timeline, None] = {}
         # By node and phase: the seconds that were counted once more for each further thread in it
-        self.overlaps: Counter[Any] = Counter()
+        self.overlaps: defaultdict[Any, float] = defaultdict(float)
         self.is_elaborate = False  # there are devices or several threads to follow
         self.checked_at = 0.0
         self._lock = threading.RLock()

@@ -135,8 +135,13 @@ class Recording:
         known = place.operators.get(name)
         if known and known.rule.traffic is None:  # it is free, or has no rule
             return known
-        is_simple = known and type(result) is Tensor and not known.variant.group_size
-        if is_simple and result.dtype is known.dtype and result.get_device() == known.device_index:
+        if (
+            known
+            and type(result) is Tensor
+            and result.dtype is known.dtype
+            and result.get_device() == known.device_index
+            and not known.variant.group_size
+        ):
             return known
         kind = self.kind_of(name, args, result)
         if not known:

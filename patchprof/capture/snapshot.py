@@ -73,7 +73,9 @@ def _snapshot(recorder: Recorder) -> tuple[Profile, dict[Node, str]]:
 
 
 def _row(recording: Recording, node: Node, name: str, times: Any, work: Any, timed: bool) -> Row:
-    seconds, within = times if timed else ({}, {scope: {} for scope in times[1]})
+    seconds, within = times
+    if not timed:
+        seconds, within = {}, {scope: {} for scope in within}
     row = Row(name, node.type, node.role, node.depth, node.calls, seconds, work, node.weights)
     if within:
         row = row._replace(seconds_within=within)
@@ -140,7 +142,7 @@ def inclusive_seconds(
         for (phase, scope), (total, read, longest) in sums[node].items():
             seconds = max(total, least * read)
             if overlaps and (whole := sums[node][phase, None][1]):  # threads share such time
-                seconds *= 1 - min(overlaps[node, phase] / whole, 1)
+                seconds *= 1 - min(overlaps.get((node, phase), 0) / whole, 1)
             times = by_scope.setdefault(scope, {})
             if seconds := max(seconds, longest):
                 times[phase] = seconds

@@ -21,6 +21,7 @@ from .totals import OperatorTotals, PhaseTotals
 ALLOCATORS = frozenset(
     {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 )
+_GO_BETWEENS = ("patchprof.", *compat.PASSING_CALLS_ON)
 _READS_NOTHING = ("view", "bookkeeping", "creation")
 _FILLS_FIRST_ARGUMENT = ("scatter", "index_copy", "index_put", "index_fill", "masked_fill", "copy")
 _REASON = "a tensor that it made was filled by a kernel that torch's dispatcher never saw"
@@ -56,7 +57,7 @@ def see_allocation(stack: Any, place: PhaseTotals, args: Any, result: Any) -> No
 def _is_torchs_own() -> bool:
     """torch's composite operators and backward formulas fill some new tensors by hand."""
     homes = (frame.f_globals.get("__name__", "") for frame in callers.frames())
-    home = next((home for home in homes if not home.startswith("patchprof.")), "torch.")
+    home = next((home for home in homes if not home.startswith(_GO_BETWEENS)), "torch.")
     graph_node = compat.running_node()
     return home.startswith("torch.") and not (graph_node and "CppNode" in graph_node.name())
 

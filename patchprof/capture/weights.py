@@ -102,7 +102,7 @@ class _Sizes:
     def _uncovered(self, tensor: Tensor) -> int:
         if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
             return _quantized_bytes(tensor) if tensor.is_quantized else bytes_of(tensor)
-        start, size = tensor.storage_offset() * tensor.element_size(), tensor.nbytes
+        start, size = int(tensor.storage_offset()) * tensor.element_size(), tensor.nbytes
         if not (tensor.is_contiguous() or size == tensor.untyped_storage().nbytes()):
             by_stride = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
             if not tensor.permute(by_stride).is_contiguous():  # it has gaps

@@ -1,4 +1,4 @@
-"""One profile from several kinds of run: one that counts, bare ones, and lightly instrumented ones."""
+"""One profile from three kinds of run: counted, bare and lightly instrumented."""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -33,9 +33,9 @@ def benchmark(
     """What one call of `step` costs, with times that hold none of the profiler's own.
 
     The total is the median of `runs` bare calls. As many lightly instrumented ones split it by
-    module, and ``torch.profiler`` splits it by operator. Compiled code is counted eagerly, and timed
-    compiled. `step` may change weights, so ``timing.step_calls`` says how often it ran: at most
-    ``warm_up + 3 * runs + 5`` times.
+    module, and ``torch.profiler`` splits it by operator. Compiled code is counted eagerly, and
+    timed compiled. `step` may change weights, so ``timing.step_calls`` says how often it ran: at
+    most ``warm_up + 3 * runs + 5`` times.
 
     Args:
         step: a function of no arguments, such as ``lambda: model(x)`` or a whole training step.
@@ -112,7 +112,7 @@ def _time_places(
     }
     # Without hooks, recomputation cannot be told from the backward pass that it is in.
     shares = {phase: median(seconds) for phase, seconds in by_phase.items()} or {FORWARD: 1.0}
-    costs, own = _hook_costs(), {}
+    costs, own = _hook_costs(), dict[Any, float]()
     for phase, share in shares.items():
         readings = {p: reading for p, reading in typical.items() if _group(p, shares) == phase}
         own |= _fitted(readings, latency.median * share / sum(shares.values()), costs)
@@ -150,7 +150,7 @@ def _fitted(readings: dict[Any, Any], total: float, costs: tuple[float, float]) 
 def _hook_costs() -> tuple[float, float]:
     """What hooks add to an empty module's call: inside its own interval, and in its parent's."""
     model = Sequential(*(Identity() for _ in range(50)))
-    stopwatch, inside, between = Stopwatch({"": model}), [], []
+    stopwatch, inside, between = Stopwatch({"": model}), list[float](), list[float]()
     for _ in range(9):
         bare = min(time_once(lambda: model(None)) for _ in range(2))
         readings = stopwatch.time_modules(lambda: model(None))
@@ -180,8 +180,8 @@ def _where_the_split_ends(profile: Profile, unsplit: set[str]) -> list[str]:
         return []
     more = f" and {len(ends) - _MOST_NAMED} more" if ends[_MOST_NAMED:] else ""
     return [
-        f"the split of time ends at {', '.join(ends[:_MOST_NAMED])}{more}: the modules and operators"
-        " inside ran as compiled code, and have counts but no times"
+        f"the split of time ends at {', '.join(ends[:_MOST_NAMED])}{more}: the modules and"
+        " operators inside ran as compiled code, and have counts but no times"
     ]
 
 

@@ -49,9 +49,9 @@ def time_operators(
     for place, op, event in _counted_calls(events, stopwatch.marked):
         spent = event.device_time_total if on_device else event.cpu_time_total
         seconds[place][op] += spent * _MICROSECOND / runs
-    by_work = {}
+    by_work: dict[Any, float] = {}
     for place, by_op in seconds.items():
-        # On the host the profiler slows what it times, so operators must fit in their module's time.
+        # On the host the profiler slows what it times, so operators are fitted into their module.
         fit = 1 if on_device else min(max(own.get(place, 0), 0) / (by_op.total() or 1), 1)
         by_work |= {(names.get(place.node), *place.stage, op): s * fit for op, s in by_op.items()}
     kernels = [e for e in events if e.device_type != DeviceType.CPU and not e.is_user_annotation]

@@ -70,9 +70,9 @@ def test_counts_equal_the_cpus(name, mixed):
     for device in ("cpu", "cuda"):
         model, x = model.to(device), x.to(device)
         optimizer = torch.optim.AdamW(model.parameters())
-        with patchprof.profile(model, strict=True) as p:
-            with torch.autocast("cuda", torch.bfloat16, enabled=mixed and device == "cuda"):
-                train(model, x, optimizer)
+        precision = torch.autocast("cuda", torch.bfloat16, enabled=mixed and device == "cuda")
+        with patchprof.profile(model, strict=True) as p, precision:
+            train(model, x, optimizer)
         found.append(macs_by_place(p))
         assert not p.notes
     assert found[0] == found[1]

@@ -114,10 +114,8 @@ class MemoryTracker(Observer):
         peaks = {device: peak for device, peak in sorted(peaks.items()) if peak}
         accelerators = [device for device in peaks if device not in ("cpu", WEIGHTLESS)]
         host = WEIGHTLESS if self._recording.is_weightless() else "cpu"
-        self._main = max(
-            accelerators, key=peaks.__getitem__, default=host if host in peaks else None
-        )
-        self._main = self._main or next(iter(peaks), host)
+        otherwise = host if host in peaks else next(iter(peaks), host)
+        self._main = max(accelerators, key=peaks.__getitem__, default=otherwise)
         allocator = self._allocators.get(self._main)
         return {
             "peak_bytes": peaks.get(self._main, 0),

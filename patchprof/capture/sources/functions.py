@@ -80,8 +80,9 @@ METHODS = Swap(functools.cache(method_sites))
 
 def install(recording: Recording, undo: ExitStack) -> None:
     repriced = [swap_for(target) for target in recording.targets if isinstance(target, str)]
-    for change in (FUNCTIONS, METHODS, _PICKLING, *repriced):
-        change.install(undo)
+    for swap in (FUNCTIONS, METHODS, *repriced):
+        swap.install(undo)
+    _PICKLING.install(undo)
 
 
 def enable_functional_hooks() -> None:
