@@ -12,7 +12,7 @@ _FITS = {fitting.FITS: True, fitting.TIGHT: fitting.TIGHT, fitting.DOES_NOT_FIT:
 _NEGLIGIBLE = 0.005  # a share that rounds to 0%
 COLUMNS = {
     "least_seconds": Column("least time (est.)", units.duration),
-    "estimated_seconds": Column("likely time (est.)", units.duration),
+    "estimated_seconds": Column("likely (est.)", units.duration),
     "fits": Column("fits (est.)", lambda fits: {True: "yes", False: "no"}.get(fits, fits)),
 }
 
