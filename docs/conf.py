@@ -25,8 +25,8 @@ def _readme_as_front_page(app, page, source):
         readme = (Path(__file__).parents[1] / "README.rst").read_text(encoding="utf-8")
         # The last link to each page is in the README's table, which gives the order.
         linked = dict.fromkeys(reversed(re.findall(r"<docs/([\w-]+)\.rst>", readme)))
-        entries = "".join(f"   {name}\n" for name in [*reversed(linked), "*"])
-        contents = f"\n.. toctree::\n   :hidden:\n   :glob:\n\n{entries}"
+        entries = "".join(f"   {name}\n" for name in reversed(linked))
+        contents = f"\n.. toctree::\n   :hidden:\n\n{entries}"
         source[0] = readme.replace("image:: docs/", "image:: ") + contents
 
 
