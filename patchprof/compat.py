@@ -258,11 +258,26 @@ def is_sharding_rehearsal(frame: FrameType) -> bool:
 
 # Operators
 
+int_mm = optional("torch:_int_mm")
+scaled_mm = optional("torch:_scaled_mm")
+
 
 def qualified_name(operator: Any) -> str:
     if isinstance(operator, HigherOrderOperator):
         return f"higher_order::{operator.name()}"
     return operator._schema.name
+
+
+def positional_names(operator: Any) -> tuple[str, ...]:
+    return tuple(arg.name for arg in operator._schema.arguments if not arg.kwarg_only)
+
+
+def group_size(argument: Any) -> int:
+    """The ranks of a process group as an operator gets it: boxed, by name or as it is."""
+    if isinstance(argument, str):
+        return require("torch.distributed.distributed_c10d:_resolve_process_group")(argument).size()
+    is_boxed = isinstance(argument, torch.ScriptObject)
+    return (torch.distributed.ProcessGroup.unbox(argument) if is_boxed else argument).size()
 
 
 def kernel_of(operator: Any) -> Any:

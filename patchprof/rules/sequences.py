@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from . import pending_compat, traffic
+from .. import compat
+from . import traffic
 from .lookup import overloads
 from .masks import Band, hidden_pairs, outside_band
 from .matmul import contraction
@@ -96,7 +97,7 @@ def understand(names: Sequence[str], args: tuple[Any, ...], kwargs: dict[str, An
 
 def argument_names(operator: str, given: int) -> Sequence[str]:
     """Those of the first overload that takes `given` arguments."""
-    choices = map(pending_compat.positional_names, overloads(operator))
+    choices = map(compat.positional_names, overloads(operator))
     return next(names for names in choices if len(names) >= given)
 
 

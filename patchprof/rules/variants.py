@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .. import compat
 from ..results.records import COLLECTIVE
-from . import pending_compat
 from .registry import Rule
 from .tensors import tensors_in
 
@@ -74,5 +74,5 @@ def _group_size(args: tuple[Any, ...]) -> int:
     for argument in args:
         if not isinstance(argument, Tensor | list | tuple | int | None):
             with suppress(Exception):  # a reduction's name, say
-                return pending_compat.group_size(argument)
+                return compat.group_size(argument)
     return 0

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import compat
 from ..results.devices import Peaks
-from . import pending_compat
 
 _LONG_ENOUGH = 0.01  # seconds a sample, beside which a launch and a wait are nothing
 _SECONDS_A_FIGURE = 0.35
@@ -77,8 +77,8 @@ def _product(precision: str, side: int, device: torch.device) -> Callable[[], Te
     right = left.clone().t()
     if precision == "fp8":
         one = torch.ones((), device=device, dtype=torch.float32)
-        return lambda: pending_compat.scaled_mm(left, right, one, one, out_dtype=torch.bfloat16)
-    multiply = pending_compat.int_mm if precision == "int8" else torch.mm
+        return lambda: compat.scaled_mm(left, right, one, one, out_dtype=torch.bfloat16)
+    multiply = compat.int_mm if precision == "int8" else torch.mm
     return lambda: multiply(left, right)
 
 
