@@ -14,10 +14,12 @@ from torch.nn import Module
 from .. import compat
 from ..results.records import COLLECTIVE, FORWARD, Operator
 from ..rules.custom import Method, Target, advice_for
+from ..rules.elementwise import per_output
 from ..rules.free import BOOKKEEPING
 from ..rules.lookup import NO_RULE, builtin_rule
 from ..rules.registry import Rule
 from ..rules.tensors import tensors_in
+from ..rules.traffic import reads_and_writes
 from ..rules.variants import Variant, variant_of
 from . import scopes
 from .callers import MethodFinder
@@ -146,7 +148,7 @@ class Recording:
         kind = self.kind_of(name, args, result)
         if not known:
             return place.operators.setdefault(name, OperatorTotals(kind))
-        if kind[2:] == (known.variant, known.device, known.dtype, known.device_index):
+        if kind[2:6] == (known.variant, known.device, known.dtype, known.device_index):
             return known
         others = known.others = known.others or {}
         return others.get(kind[2:]) or others.setdefault(kind[2:], OperatorTotals(kind))
@@ -174,8 +176,12 @@ class Recording:
         else:
             device = str(located.device)
             self.clock.follow(located.device)
-        types = () if output is None else (output.dtype, output.get_device())
-        return Kind(name, rule, _variant(name, rule, result, args), device, *types)
+        kind = Kind(name, rule, _variant(name, rule, result, args), device)
+        if output is None:
+            return kind
+        is_simple = (rule.price, rule.traffic, rule.details) == (per_output, reads_and_writes, None)
+        width = output.element_size() if is_simple and output.is_floating_point() else 0
+        return Kind(*kind[:4], output.dtype, output.get_device(), width)
 
     def begin_work(self) -> None:
         """A model or an optimizer begins. torch's settings, or the libraries, may have changed."""

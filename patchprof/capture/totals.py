@@ -23,20 +23,22 @@ class Kind(NamedTuple):
     device: str = ""
     dtype: Any = None  # of the first result, as is the next
     device_index: int | None = None
+    bytes_a_flop: int = 0  # of the result, if its price is one FLOP an element and no more
 
 
 class OperatorTotals:
     """The calls of one kind in one place. A model makes thousands, so most fields are defaults."""
 
-    macs = masked_macs = unread_masks = fvcore_flops = activations = uncounted = 0
+    masked_macs = unread_masks = fvcore_flops = activations = uncounted = 0
     others: "dict[Any, OperatorTotals] | None" = None  # the operator's calls of other kinds
     error = ""  # the first that its rule raised
     slow_calls = 0  # those that a wrapper did not count by itself
     deferred: tuple[tuple[str, Tensor], ...] = ()  # counts that are still on a device
 
     def __init__(self, kind: Kind) -> None:
-        self.name, self.rule, self.variant, self.device, self.dtype, self.device_index = kind
-        self.calls = self.flops = self.bytes = 0
+        self.name, self.rule, self.variant, self.device = kind[:4]
+        self.dtype, self.device_index, self.bytes_a_flop = kind[4:]
+        self.calls = self.macs = self.flops = self.bytes = 0
 
     def add(self, result: Any, args: tuple[Any, ...], kwargs: dict[str, Any], read: int) -> None:
         """Price a call. `read` is -1, or for a plain call with one result its arguments' size."""

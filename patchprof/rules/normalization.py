@@ -53,7 +53,10 @@ def instance_norm(
 def batch_norm(out: Any, input: Tensor, weight: Weight, *rest: Any, training: Any = None) -> Counts:
     """Training: 5 an element, 4 without a weight. Evaluation: 2 and 1"""
     # One overload has no running statistics, so the flag is found by its type.
-    return norm(input, weight, next((x for x in rest if isinstance(x, bool)), training))
+    for argument in rest:
+        if type(argument) is bool:
+            return norm(input, weight, argument)
+    return norm(input, weight, training)
 
 
 @prices("_batch_norm_with_update _batch_norm_with_update_functional", KIND, deepspeed=True)

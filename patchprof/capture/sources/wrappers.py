@@ -71,7 +71,8 @@ def wrap(original: Any, name: str) -> Any:
         if mode_count() != 1 or has_torch_function(args):
             return _call_with_care(wrapper, name, args, kwargs)
         read = 0
-        if not is_free:  # what a view is made of, and under which transform, changes no count
+        # A plain tensor's view is free under any transform, and needs no sizes.
+        if not (is_free and args and type(args[0]) is Tensor):
             if transforms_are_on() or jit_is_tracing() or forward_ad[DUAL_LEVEL] >= 0:
                 return _call_with_care(wrapper, name, args, kwargs)
             try:
@@ -79,7 +80,9 @@ def wrap(original: Any, name: str) -> Any:
                     kind = type(arg)
                     if kind is Tensor or kind is Parameter:
                         read += arg.nbytes
-                    elif kind not in _SCALARS:
+                    elif kind not in _SCALARS and not (
+                        kind is tuple and arg and type(arg[0]) is int
+                    ):
                         read += _plain_size(arg)
                 if kwargs:
                     if not _all_scalars(map(type, kwargs.values())):
@@ -109,13 +112,16 @@ def wrap(original: Any, name: str) -> Any:
                         totals.calls += 1
                         return result
                     if type(result) is Tensor and not (recording := stack.recording).unwritten:
-                        if not (
-                            totals
-                            and result.dtype is totals.dtype
-                            and result.get_device() == totals.device_index
+                        if not (totals and result.dtype is totals.dtype) or (
+                            totals.macs and result.get_device() != totals.device_index
                         ):
                             totals = recording.totals_for(place, name, args, result)
-                        totals.add(result, args, kwargs, -1 if is_free else read)
+                        if width := totals.bytes_a_flop:
+                            totals.calls += 1
+                            totals.flops += (written := result.nbytes) // width
+                            totals.bytes += read + written
+                        else:
+                            totals.add(result, args, kwargs, -1 if is_free else read)
                         return result
                 if result is not NotImplemented:
                     threads.report(thread, thread.stacks, (name, args, kwargs, result, None))
