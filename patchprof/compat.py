@@ -326,9 +326,12 @@ ENGINE_CODE = optional(f"{RUN_BACKWARD}.__code__")
 
 
 def backward_options(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[bool, bool]:
-    """From the engine's arguments after the outputs: ``retain_graph`` and ``create_graph``."""
+    """From the engine's arguments after the outputs: whether any of the graph may be left unfreed,
+    and whether the pass makes a graph of its own.
+    """
     given = dict(zip(("grad_tensors", "keep_graph", "create_graph"), args, strict=False)) | kwargs
-    return bool(given.get("keep_graph")), bool(given.get("create_graph"))
+    is_partial = given.get("accumulate_grad") is False  # as in autograd.grad
+    return bool(given.get("keep_graph") or is_partial), bool(given.get("create_graph"))
 
 
 def is_recomputation(frame: FrameType) -> bool:

@@ -1,9 +1,12 @@
 """Running a model once without leaving a mark on it."""
 
+import random
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn import Module
 from torch.nn.parameter import is_lazy
 
@@ -17,11 +20,13 @@ def evaluating(model: Module, *, training: bool = False) -> Iterator[None]:
     flags = [(module, module.training) for module in model.modules() if hasattr(module, "training")]
     was_training = getattr(model, "training", False)
     gpus = {weight.device.index for weight in model.parameters() if weight.is_cuda}
+    pythons = random.getstate()
     try:
         with torch.random.fork_rng(devices=gpus):  # dropout and sampling draw numbers
             _set_mode(model, training)
             yield
     finally:
+        random.setstate(pythons)
         if was_training != training:
             _set_mode(model, was_training)  # which may do more than set flags: unmerge an adapter
         for module, flag in flags:
@@ -37,23 +42,38 @@ def _set_mode(model: Module, training: bool) -> None:
 @contextmanager
 def keeping_buffers(model: Module) -> Iterator[None]:
     """A forward pass may update buffers in place, as running statistics, or replace them."""
-    kept = [
-        (held, name, buffer, buffer.detach().clone())
-        for held in map(compat.buffers, model.modules())
-        for name, buffer in held.items()
-        if buffer is not None and not (is_lazy(buffer) or buffer.is_meta)
-    ]
-    try:
+    with ExitStack() as restore:
+        for module in model.modules():
+            buffers = dict(compat.buffers(module).items())
+            if not any(map(is_lazy, (*buffers.values(), *module.parameters(recurse=False)))):
+                restore.callback(_put_back_buffers, module, buffers, dict(vars(module)))
+                for buffer in buffers.values():
+                    if (
+                        type(buffer) is Tensor
+                        and buffer.layout is torch.strided
+                        and not buffer.is_meta
+                    ):
+                        restore.callback(_put_back_values, buffer, buffer.detach().clone())
         yield
-    finally:
-        for held, name, buffer, values in kept:
-            held[name] = buffer
-            # An unchanged one keeps its version, which a graph that waits for backward checks.
-            is_plain = type(buffer) is torch.Tensor and buffer.layout is torch.strided
-            if is_plain and not torch.equal(buffer, values):
-                with torch.inference_mode(buffer.is_inference()), torch.no_grad():
-                    is_resized = buffer.shape != values.shape  # as a quantiser's observers are
-                    (buffer.resize_(values.shape) if is_resized else buffer).copy_(values)
+
+
+def _put_back_buffers(module: Module, buffers: dict[str, Any], attributes: dict[str, Any]) -> None:
+    """A buffer that is a cache goes with attributes, such as the length that it holds."""
+    now = compat.buffers(module)
+    if any(buffers.get(name) is not buffer for name, buffer in now.items()):
+        for held, old in ((vars(module), attributes), (now, buffers)):
+            if isinstance(held, dict):  # TorchScript's buffers are a fixed set
+                held.clear()
+            for name, value in old.items():
+                held[name] = value
+
+
+def _put_back_values(buffer: Tensor, values: Tensor) -> None:
+    """An unchanged buffer keeps its version, which a graph that waits for backward checks."""
+    if not torch.equal(buffer, values):
+        with torch.inference_mode(buffer.is_inference()), torch.no_grad():
+            is_resized = buffer.shape != values.shape  # as a quantiser's observers are
+            (buffer.resize_(values.shape) if is_resized else buffer).copy_(values)
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """One call for a model and a batch."""
 
+import functools
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Module
+from torch.nn.utils.rnn import PackedSequence
 
 from . import compat
 from .api import check_model
@@ -33,7 +35,8 @@ def summary(
 ) -> Profile:
     """Run `model` once, in evaluation without gradients, and give its profile with shapes.
 
-    Its weights, buffers, gradients, training flags and the random state are left as they were.
+    Its buffers, gradients, training flags and the random state are left as they were. So are its
+    weights, unless its own forward pass writes to them.
 
     Args:
         model: any module. The batch is moved to its device.
@@ -47,7 +50,7 @@ def summary(
     check_model(model)
     if (batch is _NOT_GIVEN) == (batches is None):
         raise TypeError("give either one batch, as in summary(model, x), or batches=loader")
-    if isinstance(batches, Tensor | Mapping) or not isinstance(batches or (), Iterable):
+    if isinstance(batches, Tensor | Mapping) or not isinstance(batches, Iterable | None):
         raise TypeError(f"batches= takes a loader or a list of batches, not {_describe(batches)}")
     recorder = Recorder({"": model}, rules=rules, memory=memory, shapes=True)
     totals, notes = [0], dict[str, None]()
@@ -56,7 +59,7 @@ def summary(
         restore.enter_context(keeping_buffers(model))
         restore.enter_context(keeping_gradients(model.parameters() if train else ()))
         restore.enter_context(torch.set_grad_enabled(train))
-        calls = _calls(model, [batch] if batches is None else batches, notes)
+        calls = _calls(model, [batch] if batches is None else batches, batches is not None, notes)
         with recorder:
             while call := recorder.unwatched(next, calls, None):
                 _run(model, call[0], call[1], train)
@@ -68,24 +71,41 @@ def summary(
     return replace(result, batch_macs=batch_macs, notes=(*result.notes, *notes))
 
 
-def _calls(model: Module, batches: Iterable[Any], notes: dict[str, None]) -> Iterator[Any]:
+def _calls(
+    model: Module, batches: Iterable[Any], is_loader: bool, notes: dict[str, None]
+) -> Iterator[Any]:
     devices = {weight.device for weight in model.parameters()}
     device = devices.pop() if len(devices) == 1 and not hasattr(model, "_hf_hook") else None
     for batch in batches:
         args, kwargs = _arguments(model, batch)
-        if isinstance(batch, list) and (most := _most_arguments(model)) and args[most:]:
+        if (
+            (isinstance(batch, list) or is_loader)
+            and (most := _most_arguments(model))
+            and args[most:]
+        ):
             notes["the last parts of each batch were taken for labels, and were not passed"] = None
             args = args[:most]
         yield compat.tree_map(
-            lambda x: x.to(device) if device and isinstance(x, Tensor) else x, (args, kwargs)
+            functools.partial(_own_copy, device), (args, kwargs), is_leaf=_is_packed
         )
+
+
+def _is_packed(value: Any) -> bool:
+    return isinstance(value, PackedSequence)
+
+
+def _own_copy(device: torch.device | None, value: Any) -> Any:
+    """On the model's device, and cut off from the user's graph, which backward would free."""
+    if isinstance(value, Tensor) and value.requires_grad:
+        return value.detach().to(device).requires_grad_()
+    return value.to(device) if device and isinstance(value, Tensor | PackedSequence) else value
 
 
 def _arguments(model: Module, batch: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """A loader turns tuples into lists, but a detector takes one list of images."""
     if isinstance(batch, Mapping):
         return (), dict(batch)
-    if isinstance(batch, tuple):
+    if isinstance(batch, tuple) and not _is_packed(batch):
         return tuple(batch), {}
     if not isinstance(batch, list):
         return (batch,), {}
@@ -125,8 +145,7 @@ def _run(model: Module, args: tuple[Any, ...], kwargs: dict[str, Any], train: bo
             raise ValueError(
                 "train=True needs an output that has a gradient; is every weight frozen?"
             )
-        with keeping_gradients(tensors_in((args, kwargs))):
-            torch.autograd.backward(outputs, list(map(torch.ones_like, outputs)))
+        torch.autograd.backward(outputs, list(map(torch.ones_like, outputs)))
 
 
 def _describe(value: Any) -> str:

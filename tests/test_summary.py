@@ -47,6 +47,30 @@ def test_the_model_is_left_as_it_was(train):
     assert model[0].bias.grad is x.grad is None and torch.equal(random, torch.get_rng_state())
 
 
+def test_a_cache_goes_back_with_its_length_and_the_users_graph_is_left_alone():
+    def body(module, x):
+        if len(x) > module.length:
+            module.length, module.table = len(x), torch.ones(len(x), 1)
+        return x @ module.w * module.table[: len(x)]
+
+    model, encoder = Custom(body, length=0), square()
+    model.register_buffer("table", None)
+    hidden = encoder(batch())
+    assert patchprof.summary(model, hidden, train=True).macs() == 3 * SQUARE
+    assert (model.length, model.table, encoder.weight.grad) == (0, None, None)
+    model(hidden).sum().backward()
+
+
+def test_an_endless_kind_of_loader_and_a_packed_sequence():
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter(torch.ones(3, 8))
+
+    assert patchprof.summary(square(), batches=DataLoader(Stream(), 2)).batch_macs == (128, 64)
+    packed = nn.utils.rnn.pack_sequence([torch.ones(3, 8), torch.ones(2, 8)])
+    assert patchprof.summary(nn.RNN(8, 4), packed).macs() == 5 * 4 * (8 + 4)
+
+
 def test_a_loaders_own_work_and_its_labels_are_left_out():
     class Data(TensorDataset):
         def __getitem__(self, index):

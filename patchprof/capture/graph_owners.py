@@ -94,10 +94,14 @@ def walk(value: Any, admit: Callable[[Any], Any] = bool) -> list[Any]:
             seen.add(graph_node)
             if admit(graph_node):
                 admitted.append(graph_node)
-                inputs = [above for above, _ in graph_node.next_functions if above is not None]
-                graph_node.metadata.setdefault(OLDER_NODES, inputs)
-                pending += inputs
+                pending += hold_inputs(graph_node)
     return admitted
+
+
+def hold_inputs(graph_node: Any) -> list[Any]:
+    inputs = [above for above, _ in graph_node.next_functions if above is not None]
+    graph_node.metadata.setdefault(OLDER_NODES, inputs)
+    return inputs
 
 
 def is_leaf(graph_node: Any) -> bool:

@@ -20,6 +20,7 @@ _COMPILED_BACKWARD = (
     "a graph that was compiled before the profile began ran its backward pass, and its fused"
     " kernels are not counted"
 )
+_SHALLOW = 1000  # graph nodes, which any thread has the stack to free by recursion
 _FORGOTTEN = "some backward work came so long after its forward pass that it is in no module's row"
 
 
@@ -43,7 +44,7 @@ class Stack:
             "graph_ledger",
         ),
         *("top", "token", "frame", "beneath", "scopes", "muted", "function"),
-        *("graph_node", "newer_node", "holders", "inputs", "seen_before", "on_empty"),
+        *("nodes_run", "graph_node", "newer_node", "holders", "inputs", "seen_before", "on_empty"),
     )
 
     def __init__(self, recording: Recording, is_guest: bool) -> None:
@@ -60,7 +61,9 @@ class Stack:
         self.beneath: Any = None  # the three above as they were, after the `beneath` of that time
         self.scopes: tuple[OpenScope, ...] = ()  # the open ones, as last seen
         self.muted = 0  # inside a method that a rule prices as a whole
-        self.function: Any = None  # the autograd.Function that is running, its method and its place
+        self.function: Any = (
+            None  # the autograd.Function that is running: its class, method, place, imports' sizes
+        )
         self.forget_graph()
         self.holders: dict[int, Node] = {}
         self.inputs: list[Any] = []  # the graph nodes at which a guest's work began
@@ -93,6 +96,7 @@ class Stack:
             self.on_empty(self)
 
     def forget_graph(self) -> None:
+        self.nodes_run = 0
         self.graph_node: Any = None  # the last one that the engine was seen to run
         self.newer_node: tuple[Any, int] = None, -1  # the last that was no leaf's, and its number
 
@@ -165,9 +169,10 @@ class Stack:
             self.ledger.note(self.top.node, number)
 
     def _owner_of_running(self, graph_node: Any) -> Node:
-        number, (newer, newer_number) = sequence_number(graph_node), self.newer_node
-        if number != LEAF_NUMBER:
-            self.newer_node = graph_node, number
+        number = sequence_number(graph_node)
+        self.nodes_run += 1
+        if self.nodes_run > _SHALLOW and number != LEAF_NUMBER:
+            (newer, newer_number), self.newer_node = self.newer_node, (graph_node, number)
             if number < newer_number:  # holding only lower numbers makes no cycle
                 newer.metadata.setdefault(OLDER_NODES, graph_node)
         return self.owner_of(graph_node, number)

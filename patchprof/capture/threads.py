@@ -103,7 +103,7 @@ def report(thread: ThreadState, stacks: Any, call: Call, is_located: bool = Fals
             else:
                 totals.add(result, args, kwargs, -1)
             if name in ALLOCATORS:
-                unwritten.see_allocation(stack, place, args, result)
+                unwritten.see_allocation(stack, place, name, args, result)
             elif recording.unwritten:
                 unwritten.see_call(recording, place, totals, call)
         except Exception as error:

@@ -18,12 +18,16 @@ from .recording import Recording
 from .storages import storages_of
 from .totals import OperatorTotals, PhaseTotals
 
+_IMPORT = "lift_fresh"  # it follows the making of a tensor from numpy's or Python's data
 ALLOCATORS = frozenset(
     {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
+    | {_IMPORT}
 )
 _GO_BETWEENS = ("patchprof.", *compat.PASSING_CALLS_ON)
-_READS_NOTHING = ("view", "bookkeeping", "creation")
-_FILLS_FIRST_ARGUMENT = ("scatter", "index_copy", "index_put", "index_fill", "masked_fill", "copy")
+_FILLS_FIRST_ARGUMENT = (
+    *("copy", "scatter", "index_copy", "index_put", "_index_put_impl", "index_fill", "put"),
+    *("slice_scatter", "select_scatter", "masked_scatter"),
+)
 _REASON = "a tensor that it made was filled by a kernel that torch's dispatcher never saw"
 
 
@@ -42,10 +46,14 @@ def _remember(recording: Recording, tensor: Any, origin: _Origin) -> None:
     # Work on integers is bookkeeping.
     if is_plain and (tensor.is_floating_point() or tensor.is_complex()) and tensor.numel():
         for storage in storages_of(tensor):
-            recording.unwritten[weakref.ref(storage, recording.unwritten.pop)] = origin
+            recording.unwritten.setdefault(weakref.ref(storage, recording.unwritten.pop), origin)
 
 
-def see_allocation(stack: Any, place: PhaseTotals, args: Any, result: Any) -> None:
+def see_allocation(stack: Any, place: PhaseTotals, name: str, args: Any, result: Any) -> None:
+    if name == _IMPORT:
+        if stack.function and result.is_floating_point() and result.dim():
+            stack.function[3].add(result.numel())
+        return
     if _is_torchs_own():
         return
     function = stack.function[:2] if stack.function and stack.function[2] is place else None
@@ -70,25 +78,23 @@ def mark_written(recording: Recording, value: Any) -> None:
 def see_call(recording: Recording, place: PhaseTotals, totals: OperatorTotals, call: Any) -> None:
     name, args, kwargs, result, operator = call
     unwritten, rule = recording.unwritten, totals.rule
-    if rule.kind in ("view", "bookkeeping") or unwritten.keys().isdisjoint(_keys((args, kwargs))):
+    if rule.kind == "bookkeeping" or unwritten.keys().isdisjoint(_keys((args, kwargs))):
         return
     if totals.is_opaque:
-        mark_written(
-            recording, (args, kwargs)
-        )  # these, and collectives, seldom say what they write
-    elif args and (rule.traffic is traffic.converts or name == "clone"):
-        if origin := next(filter(None, map(unwritten.get, _keys(args[0]))), None):
-            _remember(recording, result, origin)  # a copy of nothing is still nothing
-    else:
-        if rule.kind == "elementwise" and args and result is args[0] and "out" not in kwargs:
-            _list_makers(recording, place, _keys(result))
-        mark_written(recording, (result, kwargs.get("out")))
-        mark_written(recording, operator and compat.written_arguments(operator, args, kwargs))
-        if rule.kind not in _READS_NOTHING:
-            is_only_a_base = kwargs.get("beta") == 0 or any(
-                n in name for n in _FILLS_FIRST_ARGUMENT
-            )
-            _list_makers(recording, place, _keys((args[is_only_a_base:], kwargs)))
+        return mark_written(recording, (args, kwargs))  # these seldom say what they write
+    outputs = [kwargs.get("out"), operator and compat.written_arguments(operator, args, kwargs)]
+    if rule.kind == "creation":
+        return mark_written(recording, (result, outputs))
+    is_only_a_base = kwargs.get("beta") == 0 or name in _FILLS_FIRST_ARGUMENT
+    sources = _keys((args[is_only_a_base:], [x for key, x in kwargs.items() if key != "out"]))
+    if rule.price:  # an argument that it updates was read, but not one that only receives a result
+        receivers = set(_keys(outputs)) - set(_keys(args[:1]))
+        _list_makers(recording, place, [key for key in sources if key not in receivers])
+    origin = next(filter(None, map(unwritten.get, sources)), None)
+    if rule.kind != "view" and rule.traffic is not traffic.converts:
+        mark_written(recording, (result, outputs))
+    for copy in tensors_in(result) if origin and not rule.price else ():
+        _remember(recording, copy, origin)  # a copy of nothing is still nothing
 
 
 def see_returned(recording: Recording, place: PhaseTotals, result: Any) -> None:

@@ -162,7 +162,8 @@ def _hook_costs() -> tuple[float, float]:
 def _inside_compiled_code(profile: Profile, timed: set[str | None]) -> set[str]:
     """The rows that did work when they were counted, and that no hook saw when they were timed."""
     rows, parents = profile.modules, parents_of(profile.modules)
-    ran, seen = [bool(row.calls or row.work) for row in rows], [row.name in timed for row in rows]
+    ran = [bool(row.calls) or any(work.phase == FORWARD for work in row.work) for row in rows]
+    seen = [row.name in timed for row in rows]
     for index in reversed(range(len(rows))):
         if (parent := parents[index]) >= 0:
             ran[parent], seen[parent] = ran[parent] or ran[index], seen[parent] or seen[index]
@@ -180,8 +181,8 @@ def _where_the_split_ends(profile: Profile, unsplit: set[str]) -> list[str]:
         return []
     more = f" and {len(ends) - _MOST_NAMED} more" if ends[_MOST_NAMED:] else ""
     return [
-        f"the split of time ends at {', '.join(ends[:_MOST_NAMED])}{more}: the modules and"
-        " operators inside ran as compiled code, and have counts but no times"
+        f"the split of time ends at {', '.join(ends[:_MOST_NAMED])}{more}: some modules inside have"
+        " counts but no times, since they ran as compiled code or no timed run called them"
     ]
 
 

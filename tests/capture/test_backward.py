@@ -137,6 +137,16 @@ def test_optimizers(kind, optimizer, options, steps_a_parameter):
     assert p.flops(phase="optimizer") == p.flops() == 72 * steps_a_parameter + counters
 
 
+def test_an_optimizer_gets_any_other_callable_as_it_is():
+    class Peeking(torch.optim.SGD):
+        def step(self, model):
+            return model
+
+    model = square()
+    with patchprof.profile(model):
+        assert Peeking(model.parameters()).step(model) is model
+
+
 def test_a_closure_is_not_the_optimizers_work():
     model = square()
 

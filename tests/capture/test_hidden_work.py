@@ -50,6 +50,9 @@ def step(*layers, **options):
         lambda y: y.add_(1),
         lambda y: y.double().float().relu(),
         lambda y: torch.cat([y]),
+        lambda y: y.t().reshape(3, 8) * 2,
+        lambda y: y.masked_fill(batch() > 0, 0).cumsum_(0),
+        lambda y: y.addmm_(batch(), torch.eye(8)),
     ],
 )
 def test_a_new_tensor_that_nothing_seen_wrote_names_its_module(then, memory):
@@ -99,6 +102,18 @@ def by_slices(x):
     return out
 
 
+def grown(x):
+    cache = torch.cat([x, x.new_empty(3, 8)])
+    cache[3:] = x
+    return cache
+
+
+def without_negatives(ctx, grad):
+    grad = grad.clone()
+    grad[batch().long() < 0] = 0
+    return grad
+
+
 def saving_its_gradient(ctx, x):
     ctx.save_for_backward(x * 2)
     return x.clone()
@@ -123,6 +138,9 @@ def saving_its_gradient(ctx, x):
         lambda x: (torch.empty(9), x)[1],
         lambda x: F.ctc_loss(x.log_softmax(1)[:, None], torch.ones(1, 1).long(), [3], [1]) + x,
         lambda x: F.dropout(x) + torch.empty(0).sum(),
+        grown,
+        function(lambda ctx, x: x.t().reshape(3, 8), lambda ctx, grad: grad[[2, 1, 0]]),
+        function(lambda ctx, x: x.clamp(min=0), without_negatives),
         function(lambda ctx, x: x.view_as(x), lambda ctx, grad: -grad),
         function(lambda ctx, x: x.clone(), lambda ctx, grad: torch.zeros_like(grad)),
         function(lambda ctx, x: x * torch.tensor([2.0] * 8)),

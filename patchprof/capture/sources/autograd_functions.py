@@ -17,6 +17,7 @@ from ..swap import Swap
 from ..totals import PhaseTotals
 
 _UNEXPLAINED = "it returned new data that no operator of torch's made"
+_MAY_COPY = ("reshape", "reshape_as", "flatten")  # though they are priced as views
 
 
 def install(recording: Recording, undo: ExitStack) -> None:
@@ -29,7 +30,6 @@ class _Seen(NamedTuple):
     explanations: Any  # work elsewhere, and calls that a formula or a listing stands for
     flops: int
     bytes: int
-    imports: int  # tensors that were made from numpy's or Python's data
 
 
 def _seen(stack: Stack, place: PhaseTotals, timed: PhaseTotals) -> _Seen:
@@ -38,8 +38,7 @@ def _seen(stack: Stack, place: PhaseTotals, timed: PhaseTotals) -> _Seen:
     return _Seen(
         (elsewhere, timed.intervals, sum(one.calls for one in here if one.is_opaque)),
         sum(one.flops for one in here),
-        sum(one.bytes for one in here),
-        sum(one.calls for one in here if one.name == "lift_fresh"),
+        sum(one.calls if one.name in _MAY_COPY else one.bytes for one in here),
     )
 
 
@@ -50,8 +49,8 @@ def _watch(function: type, method: str, run: Callable[..., Any], args: Any, kwar
     try:
         for stack in stacks:
             place = stack.locate(claim=True)
-            stack.function, timed = (function, method, place), stack.timeline.owner
-            watches.append((stack, place, timed, _seen(stack, place, timed)))
+            stack.function, timed = (function, method, place, set()), stack.timeline.owner
+            watches.append((stack, place, timed, _seen(stack, place, timed), stack.function[3]))
         result = run(*args, **kwargs)
     finally:
         for stack, was in zip(stacks, outer, strict=True):
@@ -66,6 +65,7 @@ def _judge(
     place: PhaseTotals,
     timed: PhaseTotals,
     before: _Seen,
+    imported: set[int],
     function: type,
     method: str,
     inputs: Any,
@@ -78,10 +78,15 @@ def _judge(
         after = _seen(stack, place, timed)
         if after.explanations != before.explanations:
             return
-        only_copied_in = after.bytes == before.bytes or after.imports != before.imports
-        did_nothing = after.flops == before.flops and only_copied_in
-        # Memory that cannot be resized is another library's.
-        suspects = {s.data_ptr() for s in _floats(result) if did_nothing or not s.resizable()}
+        # A result is suspect if nothing made it, or if it is or only copies another library's data.
+        has_flops, has_copies = after.flops != before.flops, after.bytes != before.bytes
+        suspects = {
+            storage.data_ptr()
+            for tensor in tensors_in(result)
+            for storage in _floats(tensor)
+            if not storage.resizable()
+            or not (has_flops or has_copies and tensor.numel() not in imported)
+        }
         if suspects and method == "backward":  # it may return what its forward worked out
             inputs = inputs, vars(inputs[0][0]), list(compat.saved_values(inputs[0][0], 0))
         if suspects and suspects - {storage.data_ptr() for storage in _floats(inputs)}:

@@ -42,7 +42,9 @@ def _watched(run: Callable[..., Any], outputs: Any, *args: Any, **kwargs: Any) -
         thread.update()
         _dismiss_helpers(this)
         for stack in stacks:
-            stack.forget_graph()
+            stack.graph_node = None
+            if outer is None:  # a nested pass is one more part of the outer one's graph
+                stack.forget_graph()
             stack.pop_through(BACKWARD)
             if makes_graph:
                 _label_new_graph(stack, this, outputs, gradients)

@@ -4,6 +4,8 @@ One pair serves every recording, since torch fails if its list of hooks changes 
 it.
 """
 
+import functools
+import inspect
 from collections.abc import Callable
 from contextlib import ExitStack
 from sys import _getframe
@@ -58,9 +60,14 @@ def _before(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
         threads.notify(stack, "optimizer_seen", optimizer)
         if callable(closure := kwargs.get("closure")):
             kwargs = kwargs | {"closure": _outside_the_step(stack, closure, caller)}
-        elif len(args) > 1 and callable(args[1]):
+        elif len(args) > 1 and callable(args[1]) and _takes_closure(optimizer):
             args = (args[0], _outside_the_step(stack, args[1], caller), *args[2:])
     return args, kwargs
+
+
+def _takes_closure(optimizer: Any) -> bool:
+    first = list(inspect.signature(type(optimizer).step).parameters.values())[1:2]
+    return any("closure" in one.name or one.kind is one.VAR_POSITIONAL for one in first)
 
 
 def _after(optimizer: Any, args: Any, kwargs: Any) -> None:
@@ -101,6 +108,7 @@ def _outside_the_step(
 ) -> Callable[..., Any]:
     """A closure's forward and backward run inside ``step``, and are not the optimizer's work."""
 
+    @functools.wraps(closure)
     def run(*args: Any, **kwargs: Any) -> Any:
         stack.push(run, stack.frame, caller)
         try:

@@ -12,6 +12,7 @@ import torch
 from ... import compat
 from ...rules.tensors import tensors_in
 from .. import modes, threads
+from ..graph_owners import hold_inputs
 from ..recording import Recording
 from ..swap import Shared, Swap
 
@@ -70,6 +71,7 @@ def _product(spelling: str, keys: Any, *args: Any, **kwargs: Any) -> Any:
     is_plain = _is_plain(args)
     result = compat.carry_on(operator, keys, *args, **kwargs)
     if is_plain and result.grad_fn is not None:
+        hold_inputs(result.grad_fn)
         result.grad_fn.register_prehook(before)
         result.grad_fn.register_hook(after)
     return result

@@ -105,17 +105,17 @@ def wrap(original: Any, name: str) -> Any:
                 if (
                     stack
                     and (place := stack.top).owns_all_work
-                    and not (stack.muted or has_finished(stack.frame))
+                    and not (stack.muted or stack.recording.unwritten or has_finished(stack.frame))
                 ):
                     totals = place.operators.get(name)
                     if is_free and totals and not totals.rule.price:
                         totals.calls += 1
                         return result
-                    if type(result) is Tensor and not (recording := stack.recording).unwritten:
+                    if type(result) is Tensor:
                         if not (totals and result.dtype is totals.dtype) or (
                             totals.macs and result.get_device() != totals.device_index
                         ):
-                            totals = recording.totals_for(place, name, args, result)
+                            totals = stack.recording.totals_for(place, name, args, result)
                         if width := totals.bytes_a_flop:
                             totals.calls += 1
                             totals.flops += (written := result.nbytes) // width
