@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-from .pending_compat import unsynchronised_ddp
+from ..compat import unsynchronised_ddp
 from .request import Request
 
 

@@ -10,9 +10,10 @@ import torch
 from torch.nn import Module
 from torch.nn.parameter import is_lazy
 
+from .. import compat
 from ..api import check_model
 from ..reports.profile import Profile
-from . import arguments, configs, findings, pending_compat, specs
+from . import arguments, configs, findings, specs
 from .building import build, set_up
 from .quantization import SCHEMES
 from .request import Request
@@ -104,7 +105,7 @@ class _Job:
         torch.default_generator.manual_seed(0)
         with ExitStack() as setting:
             if request.ranks > 1:
-                setting.enter_context(pending_compat.fake_world(request.ranks))
+                setting.enter_context(compat.fake_world(request.ranks))
             values = None
             if device.type == "meta":
                 values = setting.enter_context(weightless())

@@ -9,7 +9,6 @@ from torch import Tensor
 from .. import compat
 from ..capture import count_as_run, unobserved
 from ..rules.tensors import tensors_in
-from . import pending_compat
 
 _MOST_REMEMBERED = 50_000
 _SIMPLE = (int, float, bool, str, type(None), torch.dtype, torch.device, torch.layout)
@@ -123,7 +122,7 @@ def _key(value: Any) -> Any:
 
 def _maker(operator: Any, args: Any, kwargs: Any, result: Any) -> Any:
     """A function that makes this call's result again from its arguments, if that is safe."""
-    if pending_compat.is_mutating(operator):
+    if compat.is_mutating(operator):
         written = list(tensors_in(compat.written_arguments(operator, args, kwargs)))
         may_resize = torch.Tag.inplace_view in operator.tags or not (args and written)
         if may_resize or not all(tensor.is_meta for tensor in written):

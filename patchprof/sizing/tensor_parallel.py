@@ -12,7 +12,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 from .. import compat
 from ..rules.tensors import tensors_in
-from . import huggingface, pending_compat
+from . import huggingface
 from .request import ImpossibleError
 
 _GATHERED = partial(ColwiseParallel, output_layouts=Replicate())
@@ -45,7 +45,7 @@ def split(model: Any, mesh: DeviceMesh) -> list[str]:
         elif style == "replicated_with_grad_allreduce":
             for weight in modules[name].parameters():
                 if weight.requires_grad:
-                    weight.register_hook(partial(pending_compat.all_reduce, mesh=mesh))
+                    weight.register_hook(partial(compat.all_reduce, mesh=mesh))
     for (first, first_name), *others in holders:  # splitting makes new weights, which are untied
         for module, name in others:
             if isinstance(getattr(first, first_name), DTensor):

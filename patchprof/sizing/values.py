@@ -19,7 +19,7 @@ from .. import compat
 from ..capture import count_as_run, frames, receiver, unobserved
 from ..rules.lookup import operator_name
 from ..rules.tensors import tensors_in
-from . import masks, meta_kernels, pending_compat
+from . import masks, meta_kernels
 from .meta_kernels import map_tensors
 
 _LARGEST_KNOWN = 2**24  # bytes
@@ -96,7 +96,7 @@ class KnownValues(compat.OwnMode):
                 return NotImplemented  # its work on the tensors inside it comes back here
             args = map_tensors(compat.local_shard, args)
         # DTensor tries each operator on fake tensors first.
-        if operator.is_view or pending_compat.is_faking():
+        if operator.is_view or compat.is_faking():
             return operator(*args, **kwargs)
         name = _name_of(operator)
         if self._is_paused:
@@ -163,7 +163,7 @@ class KnownValues(compat.OwnMode):
     def _follow(
         self, name: str, operator: Any, call: Any, result: Any, is_known: bool, assumption: str
     ) -> None:
-        is_mutating = pending_compat.is_mutating(operator)
+        is_mutating = compat.is_mutating(operator)
         written = compat.written_arguments(operator, *call) if is_mutating else []
         outputs = [tensor for tensor in tensors_in((result, written)) if tensor.is_meta]
         is_small = all(t.untyped_storage().nbytes() <= _LARGEST_KNOWN for t in outputs)

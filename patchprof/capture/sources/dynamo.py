@@ -61,7 +61,7 @@ def _export_sites() -> list[compat.Site]:
     return compat.sites(usual, _around_export, loss) + compat.sites(older, _around_export)
 
 
-watch_import("torch._dynamo")  # its tables must hold the originals
+watch_import(compat.DYNAMO)  # its tables must hold the originals
 _EAGER = Swap(lambda: compat.stance_sites("force_eager"), compat.STANCE_MODULE)
 _EXPORT = Swap(_export_sites, compat.EXPORT_MODULE)
 _CONTROL_FLOW = [
