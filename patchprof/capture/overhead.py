@@ -24,10 +24,13 @@ from .threads import Live
 from .totals import PhaseTotals
 
 _LAYERS, _ROUNDS = 40, 5
+_FEW_KINDS, _VARIED_KINDS = 3, 18  # of operator, in the simple models and in the varied one
 
 
 class Costs:
     each: list[float] | None = None  # for each of `_events`, as a multiple of `pace`
+    # A model of many kinds of operator keeps emptying the processor's caches, so events cost more.
+    varied_factor = 1.0
 
 
 def _events(place: PhaseTotals) -> tuple[int, ...]:
@@ -43,9 +46,11 @@ def _events(place: PhaseTotals) -> tuple[int, ...]:
     return place.intervals, len(operators), free, priced, *by_direction
 
 
-def corrector(paces: list[float]) -> Callable[[PhaseTotals], float]:
+def corrector(paces: list[float], kinds: int) -> Callable[[PhaseTotals], float]:
     """Gives a node's own seconds. They can be below zero, so that errors cancel in its parent."""
-    costs = [cost * median(paces) for cost in Costs.each or ()]
+    variety = min(max(kinds - _FEW_KINDS, 0) / (_VARIED_KINDS - _FEW_KINDS), 1)
+    scale = median(paces) * (1 + (Costs.varied_factor - 1) * variety)
+    costs = [cost * scale for cost in Costs.each or ()]
     return lambda place: place.seconds - sum(map(operator.mul, costs, _events(place)))
 
 
@@ -74,6 +79,14 @@ def _priced(layer: Any, x: Tensor) -> Tensor:
     return torch.relu(compat.NN_FUNCTIONS.linear(x, layer.weight)) * x
 
 
+def _varied(layer: Any, x: Tensor) -> Tensor:
+    weight, functional = layer.weight, torch.nn.functional
+    y = functional.layer_norm(x, (8,), weight[0]) * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1)
+    y = functional.conv1d(y.unsqueeze(-1), weight.view(8, 8, 1)).transpose(1, 2)[None]
+    y = functional.scaled_dot_product_attention(y, y, y).to(x.dtype).reshape(1, 8)
+    return functional.silu(functional.linear(torch.cat([-y[:, 4:], y[:, :4]], dim=-1), weight))
+
+
 _TRIALS = (  # a layer's body, and whether backward runs
     (lambda layer, x: x, False),
     (lambda layer, x: x.view(8, 1).t().reshape(1, 8), False),
@@ -93,12 +106,17 @@ def calibrate(recorder_for: Callable[[dict[str, Module]], Any]) -> None:
         rounds = [[row for trial in trials for row in trial()] for _ in range(_ROUNDS)]
         *events, added = numpy.median(rounds, axis=0).T
         costs = numpy.linalg.lstsq(numpy.transpose(events), added, rcond=None)[0]
-        Costs.each = numpy.maximum(costs, 0).tolist()
+        costs, varied = numpy.maximum(costs, 0), _trial(recorder_for, _varied, False, _LAYERS // 4)
+        factors = [row[-1] / costs.dot(row[:-1]) for _ in range(_ROUNDS) for row in varied()]
+        Costs.varied_factor = float(max(median(factors), 1))
+        Costs.each = costs.tolist()
 
 
-def _trial(recorder_for: Callable[..., Any], body: Any, trains: bool) -> Callable[[], list[Any]]:
+def _trial(
+    recorder_for: Callable[..., Any], body: Any, trains: bool, layers: int = _LAYERS
+) -> Callable[[], list[Any]]:
     """Gives a profile's first and second run: their events, and the added time at unit pace."""
-    model, x = Sequential(*(_Layer(body) for _ in range(_LAYERS))), torch.zeros(1, 8, device="cpu")
+    model, x = Sequential(*(_Layer(body) for _ in range(layers))), torch.zeros(1, 8, device="cpu")
 
     @torch.set_grad_enabled(trains)
     def run() -> float:

@@ -45,7 +45,9 @@ def _snapshot(recorder: Recorder) -> tuple[Profile, dict[Node, str]]:
     timed = not recording.is_weightless()
     accelerators = sorted(busy.keys() - {"", "cpu", WEIGHTLESS})
     # Overhead on the host may or may not have kept a device waiting, so it is not taken out.
-    corrected = overhead.corrector([0.0] if accelerators else recorder.paces or [0.0])
+    corrected = overhead.corrector(
+        [0.0] if accelerators else recorder.paces or [0.0], len(operators)
+    )
     seconds = inclusive_seconds(
         recording, nodes, lambda place: corrected(place) + place.device_lag, _LEAST_LEFT
     )
