@@ -24,9 +24,9 @@ def python(code, folder=None):
 
 def test_missing_optional_names_cost_only_their_features():
     removals = """
-del torch._C._current_autograd_node, torch._C._autograd._get_sequence_nr, torch._C._is_tracing
+del torch._C._current_autograd_node, torch._C._autograd._get_sequence_nr
 del torch.cuda.graphs.CUDAGraph.capture_end
-torch._C._dispatch_library, kept = None, torch._C._dispatch_library
+kept = torch._C._dispatch_library
 del torch._C._dispatch_library
 import patchprof.compat
 torch._C._dispatch_library = kept

@@ -235,7 +235,7 @@ def test_triton_is_never_imported_for_a_user_and_each_launch_is_seen():
         with patchprof.profile(model, rules=rules, strict=True) as p:
             model(batch()).sum().backward()
         assert name not in p.operators and not leftovers()
-        assert not hasattr(type(scale).run, "__wrapped__")
+        assert not hasattr(sys.modules["triton"].JITFunction.run, "__wrapped__")
         """,
         TRITON_INTERPRET="1",
     )
