@@ -94,7 +94,7 @@ def _is_packed(value: Any) -> bool:
     return isinstance(value, PackedSequence)
 
 
-def _own_copy(device: torch.device | None, value: Any) -> Any:
+def _own_copy(device: Any, value: Any) -> Any:
     """On the model's device, and cut off from the user's graph, which backward would free."""
     if isinstance(value, Tensor) and value.requires_grad:
         return value.detach().to(device).requires_grad_()

@@ -93,8 +93,9 @@ def see_call(recording: Recording, place: PhaseTotals, totals: OperatorTotals, c
     origin = next(filter(None, map(unwritten.get, sources)), None)
     if rule.kind != "view" and rule.traffic is not traffic.converts:
         mark_written(recording, (result, outputs))
-    for copy in tensors_in(result) if origin and not rule.price else ():
-        _remember(recording, copy, origin)  # a copy of nothing is still nothing
+    if origin and not rule.price:
+        for copy in tensors_in(result):
+            _remember(recording, copy, origin)  # a copy of nothing is still nothing
 
 
 def see_returned(recording: Recording, place: PhaseTotals, result: Any) -> None:

@@ -54,10 +54,11 @@ def totals_within(
             continue
         module, total = rows[above].name if above >= 0 else None, Totals()
         own = {row.name for row in profile.walk(rows[index].name)}  # its backward may come later
-        for row, work in ((row, work) for row in profile.walk(module) for work in row.work):
-            is_inside = row.name in own or all(label in work.within for label in labels)
-            if is_inside and phase in (None, work.phase):
-                total.add_work(work, profile.operators[work.op], convention)
+        for row in profile.walk(module):
+            for work in row.work:
+                is_inside = row.name in own or all(label in work.within for label in labels)
+                if is_inside and phase in (None, work.phase):
+                    total.add_work(work, profile.operators[work.op], convention)
         found[index] = {
             "macs": total.macs,
             "flops": total.flops,
