@@ -22,6 +22,7 @@ from .tree import Node
 _EXPERT_GROUP = "ep_size_"  # how DeepSpeed names the parameter groups of experts
 _QUANTIZED_LAYERS = "torch.ao."
 _LAZY = torch.nn.UninitializedParameter, torch.nn.UninitializedBuffer
+_DEEPSPEED_MARKS = ("ds_numel", "ds_shape", "ds_tensor", "group_name")
 _BITS = {"quint4x2": 4, "quint2x4": 2}
 FROZEN_SCRIPT = "frozen TorchScript keeps its weights in its code, so they are not counted"
 
@@ -180,7 +181,7 @@ def _name(dtype: torch.dtype) -> str:
 def _is_special(tensor: Tensor) -> bool:
     """A subclass, or a weight that DeepSpeed has marked. transformers' marks mean nothing here."""
     is_plain = type(tensor) in (Tensor, torch.nn.Parameter)
-    return not is_plain or hasattr(tensor, "ds_tensor") or hasattr(tensor, "group_name")
+    return not is_plain or any(mark in vars(tensor) for mark in _DEEPSPEED_MARKS)
 
 
 def _expert_ranks(parameter: Tensor) -> int:

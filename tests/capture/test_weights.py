@@ -85,3 +85,12 @@ def test_frozen_torchscript_says_that_its_weights_cannot_be_read():
     assert (
         patchprof.get_model_profile(frozen, (3, 8), print_profile=False, as_string=False)[1] == 192
     )
+
+
+def test_a_weight_that_is_partitioned_away_counts_whole():
+    layer = nn.Module()
+    layer.weight = nn.Parameter(torch.empty(0))
+    layer.weight.ds_numel = 64
+    with patchprof.profile(layer) as p:
+        pass
+    assert (p.params(), p.params(local=True)) == (64, 0)
