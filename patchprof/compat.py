@@ -534,7 +534,20 @@ def stance_sites(stance: str) -> list[Site]:
     """Dynamo's stance is set directly, since ``set_stance`` refuses to run in compiled code."""
     loss = "compiled code does not run eagerly, and its work is not counted"
     make = optional(f"{STANCE_MODULE}:DynamoStance", None, loss)
-    return sites(f"{STANCE_MODULE}:_stance", lambda _: make(stance), loss) if make else []
+    if make is None:
+        return []
+    quiet = sites(f"{DYNAMO}.utils:warn_once", _without_warning_of_no_graph)
+    return sites(f"{STANCE_MODULE}:_stance", lambda _: make(stance), loss) + quiet
+
+
+def _without_warning_of_no_graph(warn: Any) -> Any:
+    """One release warns when code that was compiled with ``fullgraph`` is told to run eagerly."""
+
+    def unless_expected(message: str, stacklevel: int = 1) -> None:
+        if "found no compiled frames" not in message:
+            warn(message, stacklevel + 1)
+
+    return unless_expected
 
 
 # Sizing: CUDA's kernels, and ranks that do not exist
