@@ -34,16 +34,18 @@ class Costs:
 
 
 def _events(place: PhaseTotals) -> tuple[int, ...]:
-    """Intervals, operators opened, free and priced calls, and slow calls by direction."""
-    operators, free, priced, slow = place.every_operator(), 0, 0, 0
+    """Intervals, operators opened, calls by what pricing takes, and slow calls by direction."""
+    operators, free, simple, priced, slow = place.every_operator(), 0, 0, 0, 0
     for totals in operators:
-        if totals.rule.traffic:
+        if totals.bytes_a_flop:
+            simple += totals.calls
+        elif totals.rule.traffic:
             priced += totals.calls
         else:
             free += totals.calls
         slow += totals.slow_calls
     by_direction = (0, slow) if place.phase == BACKWARD else (slow, 0)
-    return place.intervals, len(operators), free, priced, *by_direction
+    return place.intervals, len(operators), free, simple, priced, *by_direction
 
 
 def corrector(paces: list[float], kinds: int) -> Callable[[PhaseTotals], float]:
@@ -76,7 +78,7 @@ class _Layer(Module):
 
 
 def _priced(layer: Any, x: Tensor) -> Tensor:
-    return torch.relu(compat.NN_FUNCTIONS.linear(x, layer.weight)) * x
+    return compat.NN_FUNCTIONS.linear(x, layer.weight)
 
 
 def _varied(layer: Any, x: Tensor) -> Tensor:
@@ -91,6 +93,7 @@ _TRIALS = (  # a layer's body, and whether backward runs
     (lambda layer, x: x, False),
     (lambda layer, x: x.view(8, 1).t().reshape(1, 8), False),
     (lambda layer, x: x[:, :8][:1], False),
+    (lambda layer, x: torch.relu(x), False),
     (_priced, False),
     (_priced, True),
 )
