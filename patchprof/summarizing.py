@@ -18,7 +18,7 @@ from .api import check_model
 from .capture import Recorder, take_snapshot
 from .reports.profile import Profile
 from .results import units
-from .rules.tensors import tensors_in
+from .rules.tensors import dtype_name, tensors_in
 from .state import evaluating, keeping_buffers, keeping_gradients
 
 _NOT_GIVEN: Any = object()
@@ -151,7 +151,7 @@ def _run(model: Module, args: tuple[Any, ...], kwargs: dict[str, Any], train: bo
 def _describe(value: Any) -> str:
     if isinstance(value, Tensor):
         shape = "nested" if value.is_nested else units.shape(tuple(value.shape))
-        return f"{str(value.dtype).removeprefix('torch.')}[{shape}]"
+        return f"{dtype_name(value)}[{shape}]"
     if isinstance(value, list | tuple) and len(value) <= 4:
         return f"[{', '.join(map(_describe, value))}]"
     return repr(value) if isinstance(value, int | float | None) else f"a {type(value).__name__}"

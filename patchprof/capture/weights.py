@@ -1,7 +1,6 @@
 """A module's parameters and buffers as plain records, however they are sharded or packed."""
 
 import bisect
-import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -14,7 +13,7 @@ from torch.nn.parameter import is_lazy
 
 from .. import compat
 from ..results.records import BUFFER, FROZEN, TRAINABLE, Weight
-from ..rules.tensors import tensors_in
+from ..rules.tensors import dtype_name, tensors_in
 from .recording import Observer
 from .storages import bytes_of, parts_of
 from .tree import Node
@@ -69,7 +68,7 @@ class WeightReader(Observer):
     def _describe(
         self, module: Module, name: str, tensor: Tensor, key: int, role: str | None, sizes: "_Sizes"
     ) -> Weight:
-        shape, whole, dtype = tuple(tensor.shape), tensor.numel(), _name(tensor.dtype)
+        shape, whole, dtype = tuple(tensor.shape), tensor.numel(), dtype_name(tensor)
         local, expert_ranks = whole, 0
         if tensor.__dict__ and _is_special(tensor):
             shard, expert_ranks = compat.local_shard(tensor), _expert_ranks(tensor)
@@ -156,8 +155,9 @@ def _packed_weights(module: Module) -> Iterator[Weight]:
         name = "weight" if tensor.dim() > 1 else "bias"
         dtype = torch.float16 if is_half and name == "weight" else tensor.dtype
         size = _quantized_bytes(tensor) if tensor.is_quantized else tensor.numel() * dtype.itemsize
+        stored_as = dtype_name(tensor) if dtype is tensor.dtype else "float16"
         name, count = f"{name}_{number}" if len(distinct) > 2 else name, tensor.numel()
-        yield Weight(name, 0, FROZEN, tuple(tensor.shape), _name(dtype), count, count, size)
+        yield Weight(name, 0, FROZEN, tuple(tensor.shape), stored_as, count, count, size)
 
 
 def packed_bytes(module: Module) -> int:
@@ -169,13 +169,8 @@ def _quantized_bytes(tensor: Tensor) -> int:
     """With a 4-byte scale and a 4-byte zero point, for the tensor or for each channel."""
     is_whole = tensor.qscheme() in (torch.per_tensor_affine, torch.per_tensor_symmetric)
     groups = 1 if is_whole else tensor.q_per_channel_scales().numel()
-    bits = _BITS.get(_name(tensor.dtype), 8 * tensor.element_size())
+    bits = _BITS.get(dtype_name(tensor), 8 * tensor.element_size())
     return tensor.numel() * bits // 8 + 8 * groups
-
-
-@functools.cache
-def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def _is_special(tensor: Tensor) -> bool:

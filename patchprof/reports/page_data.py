@@ -6,7 +6,7 @@ from typing import Any
 from ..results.devices import Peaks
 from ..results.measurements import Measurements
 from ..results.records import BUFFER, OPTIMIZER, OUTSIDE, Row
-from ..results.totals import Totals, parents_of
+from ..results.totals import Totals, bytes_by_use, parents_of
 from . import summary
 from .columns import COLUMNS
 from .escaping import printable
@@ -22,13 +22,7 @@ _OPERATOR_KEYS = {"moved": "bytes_moved"} | {
 def memory_uses(profile: Measurements) -> dict[str, int]:
     """Bytes by use, for the uses that have any."""
     memory = profile.memory()
-    uses = {
-        "weights": memory.trainable + memory.frozen,
-        "buffers": memory.buffers,
-        "gradients": memory.gradients,
-        "optimizer": memory.optimizer_state,
-        "saved": memory.saved,
-    }
+    uses = bytes_by_use(memory)
     return {use: size for use, size in uses.items() if size}
 
 

@@ -7,6 +7,7 @@ from ..results import units
 from ..results.devices import Peaks
 from ..results.measurements import Measurements
 from ..results.records import MODULE, PHASES
+from ..results.totals import bytes_by_use
 from . import outlook
 
 _WORTH_LISTING = 2**20  # bytes. A host holds a few scalars for any device.
@@ -134,11 +135,7 @@ def reprocessing(profile: Measurements) -> str:
 def _memory(profile: Measurements) -> str:
     memory = profile.memory()
     parts = {
-        "weights": memory.trainable + memory.frozen,
-        "buffers": memory.buffers,
-        "gradients": memory.gradients,
-        "optimizer": memory.optimizer_state,
-        "saved": memory.saved,
+        **bytes_by_use(memory),
         "peak": memory.peak,
         "the allocator's own peak": profile.allocator_peak_bytes,
     }

@@ -5,7 +5,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from .records import BUFFER, COLLECTIVE, TRAINABLE, WORK_COUNTS, Call, Operator, Row, Weight, Work
+from .records import (
+    BUFFER,
+    COLLECTIVE,
+    TRAINABLE,
+    WORK_COUNTS,
+    Call,
+    Memory,
+    Operator,
+    Row,
+    Weight,
+    Work,
+)
 
 
 @dataclass(slots=True)
@@ -77,6 +88,17 @@ def combined(work: Work, more: Work) -> Work:
     """The sum of two records of one kind. It has no time, since theirs may overlap."""
     sums: dict[str, Any] = {name: getattr(work, name) + getattr(more, name) for name in WORK_COUNTS}
     return work._replace(**sums, seconds=None, peak_bytes=max(work.peak_bytes, more.peak_bytes))
+
+
+def bytes_by_use(memory: Memory) -> dict[str, Any]:
+    """Under the words that reports use. What was not tracked is None."""
+    return {
+        "weights": memory.trainable + memory.frozen,
+        "buffers": memory.buffers,
+        "gradients": memory.gradients,
+        "optimizer": memory.optimizer_state,
+        "saved": memory.saved,
+    }
 
 
 def parents_of(rows: Sequence[Row]) -> list[int]:

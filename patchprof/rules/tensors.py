@@ -1,6 +1,7 @@
 """What the rules ask of a tensor."""
 
 from collections.abc import Iterator, Mapping
+from functools import cache
 from typing import Any
 
 import torch
@@ -33,6 +34,15 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
 def first(result: Any) -> Tensor:
     """The main output of an operator that may also return indices or statistics."""
     return result if isinstance(result, Tensor) else next(tensors_in(result))
+
+
+def dtype_name(tensor: Tensor | None) -> str:
+    return "" if tensor is None else _name_of(tensor.dtype)
+
+
+@cache
+def _name_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def stored(tensor: Tensor) -> int:

@@ -10,7 +10,7 @@ from torch import Tensor
 from .. import compat
 from ..results.records import COLLECTIVE
 from .registry import Rule
-from .tensors import tensors_in
+from .tensors import dtype_name, tensors_in
 
 _WIDE = {
     **{"float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "float64": "fp64"},
@@ -32,17 +32,13 @@ def variant_of(name: str, rule: Rule, result: Any, args: tuple[Any, ...]) -> Var
     """Asked at an operator's first call in a module, for a product whose result has another type
     than the one before, and for every collective.
     """
-    dtype = _type_name(result if isinstance(result, Tensor) else next(tensors_in(result), None))
+    dtype = dtype_name(result if isinstance(result, Tensor) else next(tensors_in(result), None))
     if rule.kind == COLLECTIVE:
         return Variant(dtype, "", _group_size(args))
     if rule.kind not in _MULTIPLYING:
         return Variant(dtype, _WIDE.get(dtype, ""))
-    operand = _type_name(next(tensors_in(args[name.endswith("addmm") :]), None))  # not the addend
+    operand = dtype_name(next(tensors_in(args[name.endswith("addmm") :]), None))  # not the addend
     return Variant(dtype, _precision(name, rule.kind, dtype, operand))
-
-
-def _type_name(tensor: Tensor | None) -> str:
-    return "" if tensor is None else str(tensor.dtype).removeprefix("torch.")
 
 
 def _precision(name: str, kind: str, result: str, operand: str) -> str:

@@ -5,12 +5,12 @@ from time import perf_counter
 from typing import Any
 
 from ...results.records import Call, Span
-from ...rules.tensors import tensors_in
+from ...rules.tensors import dtype_name, tensors_in
 from ..recording import Observer
 from ..stack import Stack
 from ..threads import PricedCall
 from ..tree import Node
-from .shapes import dtype_name, shapes_in
+from .shapes import shapes_in
 
 DEFAULT_CAP = 100_000
 

@@ -47,7 +47,3 @@ def _shape(tensor: Tensor) -> Shape:
     if tensor.is_nested and type(tensor) is Tensor:
         return (tensor.size(0), *[-1] * (tensor.dim() - 1))
     return tuple(size if type(size) is int else -1 for size in tensor.shape)
-
-
-def dtype_name(tensor: Tensor | None) -> str:
-    return "" if tensor is None else str(tensor.dtype).removeprefix("torch.")
