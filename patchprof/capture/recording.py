@@ -12,19 +12,19 @@ from torch import Tensor
 from torch.nn import Module
 
 from .. import compat
-from ..results.records import COLLECTIVE, FORWARD, Operator
+from ..results.records import COLLECTIVE, Operator
 from ..rules.custom import Method, Target, advice_for
 from ..rules.elementwise import per_output
 from ..rules.free import BOOKKEEPING
 from ..rules.lookup import NO_RULE, builtin_rule
 from ..rules.registry import Rule
-from ..rules.tensors import tensors_in
+from ..rules.tensors import PLAIN, tensors_in
 from ..rules.traffic import reads_and_writes
 from ..rules.variants import Variant, variant_of
 from . import scopes
 from .callers import MethodFinder
 from .clocks import Clock
-from .totals import Kind, OperatorTotals, PhaseTotals, describe
+from .totals import UNSCOPED_FORWARD, Kind, OperatorTotals, PhaseTotals, describe
 from .tree import Forest, Node
 
 WEIGHTLESS = "meta"  # the device of meta and fake tensors
@@ -93,7 +93,7 @@ class Recording:
         self.needs_calls = bool(self.listeners["call_priced"])
         self.every_thread = every_thread  # or else other threads count only in known modules
         self.forest = forest
-        self.outside = self.forest.outside.totals_in((FORWARD, ()))
+        self.outside = self.forest.outside.totals_in(UNSCOPED_FORWARD)
         self.methods = MethodFinder(self.forest)
         self.clock = Clock()
         self.targets: dict[Target, Rule] = {}  # of the user's rules, and of libraries'
@@ -135,30 +135,28 @@ class Recording:
     def totals_for(self, place: PhaseTotals, name: str, args: Any, result: Any) -> OperatorTotals:
         """The sums that a call belongs to. A change of type or device opens new ones."""
         known = place.operators.get(name)
-        if known and known.rule.traffic is None:  # it is free, or has no rule
-            return known
-        if (
-            known
-            and type(result) is Tensor
+        if known is None:
+            new = OperatorTotals(self._kind_of(name, args, result))
+            return place.operators.setdefault(name, new)
+        if known.is_free or (
+            type(result) in PLAIN
             and result.dtype is known.dtype
             and result.get_device() == known.device_index
             and not known.variant.group_size
         ):
             return known
-        kind = self.kind_of(name, args, result)
-        if not known:
-            return place.operators.setdefault(name, OperatorTotals(kind))
+        kind = self._kind_of(name, args, result)
         if kind[2:6] == (known.variant, known.device, known.dtype, known.device_index):
             return known
         others = known.others = known.others or {}
         return others.get(kind[2:]) or others.setdefault(kind[2:], OperatorTotals(kind))
 
-    def kind_of(self, name: str, args: Any, result: Any) -> Kind:
-        output = result if isinstance(result, Tensor) else next(tensors_in(result), None)
-        if type(output) is not Tensor or not args or not isinstance(args[0], Tensor):
+    def _kind_of(self, name: str, args: Any, result: Any) -> Kind:
+        output: Any = result if type(result) in PLAIN else next(tensors_in(result), None)
+        if type(output) not in PLAIN or not args or type(args[0]) not in PLAIN:
             return self._new_kind(name, args, result, output)
         key = name, output.dtype, output.device, args[0].dtype
-        if not (kind := self._kinds.get(key)):
+        if (kind := self._kinds.get(key)) is None:
             kind = self._new_kind(name, args, result, output)
             if kind.rule.kind != COLLECTIVE:
                 self._kinds[key] = kind
@@ -176,12 +174,12 @@ class Recording:
         else:
             device = str(located.device)
             self.clock.follow(located.device)
-        kind = Kind(name, rule, _variant(name, rule, result, args), device)
+        variant, is_free = _variant(name, rule, result, args), rule.price is None is rule.traffic
         if output is None:
-            return kind
+            return Kind(name, rule, variant, device, is_free=is_free)
         is_simple = (rule.price, rule.traffic, rule.details) == (per_output, reads_and_writes, None)
         width = output.element_size() if is_simple and output.is_floating_point() else 0
-        return Kind(*kind[:4], output.dtype, output.get_device(), width)
+        return Kind(name, rule, variant, device, output.dtype, output.get_device(), width, is_free)
 
     def begin_work(self) -> None:
         """A model or an optimizer begins. torch's settings, or the libraries, may have changed."""

@@ -98,7 +98,7 @@ def report(thread: ThreadState, stacks: Any, call: Call, is_located: bool = Fals
             recording.reports += 1
             if recording.needs_calls:
                 _price_and_notify(stack, place, totals, call)
-            elif totals.rule.traffic is None is totals.rule.price:
+            elif totals.is_free:
                 totals.calls += 1
             else:
                 totals.add(result, args, kwargs, -1)
@@ -113,11 +113,11 @@ def report(thread: ThreadState, stacks: Any, call: Call, is_located: bool = Fals
 
 def _price_and_notify(stack: Stack, place: PhaseTotals, totals: OperatorTotals, call: Call) -> None:
     name, args, kwargs, result, _ = call
-    macs, flops, fvcore = totals.macs, totals.flops, totals.fvcore_flops
+    macs, flops, fvcore = totals.macs, totals.flops, totals.fvcore_terms
     totals.add(result, args, kwargs, -1)
     if any(observer.needs_counts for observer in stack.recording.observers):
         totals.settle()
-    counts = totals.macs - macs, totals.flops - flops, totals.fvcore_flops - fvcore
+    counts = totals.macs - macs, totals.flops - flops, totals.fvcore_terms - fvcore
     notify(
         stack, "call_priced", stack, PricedCall(name, (args, kwargs), result, place, totals, counts)
     )

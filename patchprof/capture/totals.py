@@ -11,6 +11,7 @@ from ..rules.traffic import reads_and_writes
 from ..rules.variants import Variant
 
 Stage = tuple[str, tuple[str, ...]]  # a phase, and the names of the scopes that are open
+UNSCOPED_FORWARD: Stage = FORWARD, ()
 _MOST_DEFERRED = 4096  # reading them makes the device wait, so it is done only this seldom
 
 
@@ -24,54 +25,72 @@ class Kind(NamedTuple):
     dtype: Any = None  # of the first result, as is the next
     device_index: int | None = None
     bytes_a_flop: int = 0  # of the result, if its price is one FLOP an element and no more
+    is_free: bool = True  # there is nothing to add up but its calls
 
 
 class OperatorTotals:
-    """The calls of one kind in one place. A model makes thousands, so most fields are defaults."""
+    """The calls of one kind in one place.
 
-    masked_macs = unread_masks = fvcore_flops = activations = uncounted = 0
+    A model makes thousands. What each call touches is in slots, and the rest are defaults.
+    """
+
+    __slots__ = (
+        *Kind._fields,
+        *("calls", "macs", "flops", "bytes", "activations", "slow_calls", "__dict__"),
+    )
+
+    masked_macs = unread_masks = fvcore_flops = uncounted = 0
     others: "dict[Any, OperatorTotals] | None" = None  # the operator's calls of other kinds
     error = ""  # the first that its rule raised
-    slow_calls = 0  # those that a wrapper did not count by itself
     deferred: tuple[tuple[str, Tensor], ...] = ()  # counts that are still on a device
 
     def __init__(self, kind: Kind) -> None:
-        self.name, self.rule, self.variant, self.device = kind[:4]
-        self.dtype, self.device_index, self.bytes_a_flop = kind[4:]
-        self.calls = self.macs = self.flops = self.bytes = 0
+        (
+            self.name,
+            self.rule,
+            self.variant,
+            self.device,
+            self.dtype,
+            self.device_index,
+            self.bytes_a_flop,
+            self.is_free,
+        ) = kind
+        self.calls = self.macs = self.flops = self.bytes = self.activations = 0
+        self.slow_calls = 0  # those that a wrapper did not count by itself
 
     def add(self, result: Any, args: tuple[Any, ...], kwargs: dict[str, Any], read: int) -> None:
         """Price a call. `read` is -1, or for a plain call with one result its arguments' size."""
         self.calls += 1
         rule = self.rule
         try:
-            if price := rule.price:
+            if (price := rule.price) is not None:
                 # A call that unpacks its arguments takes several times as long.
                 if kwargs and rule.wants(kwargs):
                     flops, macs = rule.apply(result, args, kwargs)
-                elif not (arity := rule.arity):
-                    flops, macs = price(result)
-                elif arity == 2 <= len(args):
+                elif (arity := rule.arity) == 2 and len(args) > 1:
                     flops, macs = price(result, args[0], args[1])
+                elif arity == 0:
+                    flops, macs = price(result)
                 else:
                     flops, macs = price(result, *args[:arity])
-                if type(flops) is not int or type(macs) is not int:
-                    self._add_any(flops=flops, macs=macs)
-                    flops, macs = 0, isinstance(macs, Tensor) or bool(_as_int(macs))
-                elif macs:
+                if type(flops) is int and type(macs) is int:
+                    self.flops += flops
                     self.macs += macs
-                self.flops += flops
-                if rule.details:
+                else:
+                    self._add_any(flops=flops, macs=macs)
+                    macs = isinstance(macs, Tensor) or bool(_as_int(macs))
+                if rule.details is not None:
                     self._add_details(rule.details, result, args, kwargs, macs)
                 elif macs:
                     self.activations += result.numel() if read >= 0 else _elements(result)
             traffic = rule.traffic
-            if read >= 0 and traffic is reads_and_writes:
+            if traffic is reads_and_writes and read >= 0:
                 self.bytes += read + result.nbytes
-            elif traffic and type(moved := traffic(result, args, read)) is int:
-                self.bytes += moved
-            elif traffic:
-                self._add_any(bytes=moved)
+            elif traffic is not None:
+                if type(moved := traffic(result, args, read)) is int:
+                    self.bytes += moved
+                else:
+                    self._add_any(bytes=moved)
         except Exception as error:
             self.uncounted += 1
             self.error = self.error or describe(error)
@@ -110,6 +129,10 @@ class OperatorTotals:
         """Whether it stands for work that was not seen: a formula's, or a listing's."""
         return self.rule.kind in (UNKNOWN, "custom") or "." in self.name or "::" in self.name
 
+    @property
+    def fvcore_terms(self) -> int:
+        return self.flops if self.rule.fvcore_agrees else self.fvcore_flops
+
     def settle(self) -> None:
         deferred, self.deferred = self.deferred, ()
         for field, count in deferred:
@@ -120,7 +143,7 @@ class OperatorTotals:
             self.settle()
         uncounted = self.calls if self.rule.kind == UNKNOWN else self.uncounted
         counts = self.calls, self.macs, self.flops, self.bytes, uncounted
-        details = self.masked_macs, self.unread_masks, self.fvcore_flops, self.activations
+        details = self.masked_macs, self.unread_masks, self.fvcore_terms, self.activations
         return Work(stage[0], self.name, *counts, *self.variant, stage[1], *details)
 
 

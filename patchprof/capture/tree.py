@@ -8,7 +8,7 @@ from torch.nn import Module
 
 from .. import compat
 from ..results.records import MODULE, OUTSIDE, OUTSIDE_NAME, SCOPE
-from .totals import PhaseTotals, Stage
+from .totals import UNSCOPED_FORWARD, PhaseTotals, Stage
 
 
 class Node:
@@ -61,6 +61,10 @@ class Node:
 
 def _nothing() -> None:
     return None
+
+
+def is_wrapper(module: Module) -> bool:
+    return type(module).__name__ in compat.WRAPPED_IN
 
 
 def _inside(module: Module) -> Module | None:
@@ -203,6 +207,7 @@ class Forest:
             del self.index[id(node.identity)]
         node.module, node.identity = weakref.ref(module), compat.identity(module)
         node.type = type(module).__name__
+        node.totals_in(UNSCOPED_FORWARD)  # several times quicker now than between two kernels
         self.classes.add(type(module))
         if type(module) in self.ignored:
             self.passed_over[id(node.identity)] = node

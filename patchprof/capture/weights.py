@@ -13,15 +13,16 @@ from torch.nn.parameter import is_lazy
 
 from .. import compat
 from ..results.records import BUFFER, FROZEN, TRAINABLE, Weight
-from ..rules.tensors import dtype_name, tensors_in
+from ..rules.tensors import PLAIN, dtype_name, tensors_in
 from .recording import Observer
 from .storages import bytes_of, parts_of
 from .tree import Node
 
 _EXPERT_GROUP = "ep_size_"  # how DeepSpeed names the parameter groups of experts
 _QUANTIZED_LAYERS = "torch.ao."
-_LAZY = torch.nn.UninitializedParameter, torch.nn.UninitializedBuffer
-_DEEPSPEED_MARKS = ("ds_numel", "ds_shape", "ds_tensor", "group_name")
+_LAZY = {torch.nn.UninitializedParameter, torch.nn.UninitializedBuffer}
+_HOLDERS = (None, compat.parameters), (BUFFER, compat.buffers)  # with the role that each gives
+_DEEPSPEED_MARKS = {"ds_numel", "ds_shape", "ds_tensor", "group_name"}
 _BITS = {"quint4x2": 4, "quint2x4": 2}
 FROZEN_SCRIPT = "frozen TorchScript keeps its weights in its code, so they are not counted"
 
@@ -50,15 +51,12 @@ class WeightReader(Observer):
         for node in nodes:
             if (module := node.module()) is None:
                 continue
-            found = []
-            for role, tensors in (
-                (None, compat.parameters(module)),
-                (BUFFER, compat.buffers(module)),
-            ):
-                for name, tensor in tensors.items():
-                    if tensor is not None and type(tensor) not in _LAZY:
-                        key = keys[id(tensor)]
-                        found.append(self._describe(module, name, tensor, key, role, sizes))
+            found = [
+                self._describe(module, name, tensor, keys[id(tensor)], role, sizes)
+                for role, held in _HOLDERS
+                for name, tensor in held(module).items()
+                if tensor is not None and type(tensor) not in _LAZY
+            ]
             if (home := type(module).__module__).startswith(_QUANTIZED_LAYERS):
                 found += (w._replace(key=keys[id(module), w.name]) for w in _packed_weights(module))
             elif home.startswith("torch.jit") and compat.is_frozen_script(module):
@@ -102,18 +100,22 @@ class _Sizes:
     def _uncovered(self, tensor: Tensor) -> int:
         if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
             return _quantized_bytes(tensor) if tensor.is_quantized else bytes_of(tensor)
-        start, size = int(tensor.storage_offset()) * tensor.element_size(), tensor.nbytes
-        if not (tensor.is_contiguous() or size == tensor.untyped_storage().nbytes()):
+        storage, size = tensor.untyped_storage(), tensor.nbytes
+        if not (tensor.is_contiguous() or size == storage.nbytes()):
             by_stride = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
             if not tensor.permute(by_stride).is_contiguous():  # it has gaps
                 return size
-        spans, end = self._spans[compat.storage_key(tensor.untyped_storage())], start + size
-        at = bisect.bisect(spans, (start, end))
-        shared = (min(end, high) - max(start, low) for low, high in spans[max(at - 1, 0) : at + 1])
-        uncovered = size - min(sum(max(overlap, 0) for overlap in shared), size)
-        if uncovered:
+        start = int(tensor.storage_offset()) * tensor.element_size()
+        spans, end, at = self._spans[compat.storage_key(storage)], start + size, 0
+        if spans:
+            at = bisect.bisect(spans, (start, end))
+            shared = (
+                min(end, high) - max(start, low) for low, high in spans[max(at - 1, 0) : at + 1]
+            )
+            size -= min(sum(max(overlap, 0) for overlap in shared), size)
+        if size:
             spans.insert(at, (start, end))
-        return uncovered
+        return size
 
 
 def tensors_of(module: Module) -> Iterator[Tensor]:
@@ -175,8 +177,7 @@ def _quantized_bytes(tensor: Tensor) -> int:
 
 def _is_special(tensor: Tensor) -> bool:
     """A subclass, or a weight that DeepSpeed has marked. transformers' marks mean nothing here."""
-    is_plain = type(tensor) in (Tensor, torch.nn.Parameter)
-    return not is_plain or any(mark in vars(tensor) for mark in _DEEPSPEED_MARKS)
+    return type(tensor) not in PLAIN or not _DEEPSPEED_MARKS.isdisjoint(vars(tensor))
 
 
 def _expert_ranks(parameter: Tensor) -> int:

@@ -3,53 +3,30 @@
 Papers print its total, so the list is exactly its own, with each kernel that those operators run.
 """
 
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
 
 from . import einsum, elementwise, normalization, reductions  # noqa: F401
-from .registry import Details, details
+from .registry import RULES, Details, details
 from .tensors import first
 
-Weight = Tensor | None
-
-
-@details("layer_norm native_layer_norm group_norm")
-def layer_norm(out: Any, input: Tensor, extent: Any = None, weight: Weight = None) -> Details:
-    return Details(0, input.numel() * (4 if weight is None else 5))
-
-
-@details(
-    "instance_norm native_group_norm _batch_norm_with_update _batch_norm_with_update_functional"
-)
-def weight_first(out: Any, input: Tensor, weight: Weight) -> Details:
-    """An instance norm has this price even with running statistics."""
-    return layer_norm(out, input, None, weight)
-
-
-@details(
-    "batch_norm native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_functional"
+_AT_OUR_PRICE = (
+    "layer_norm native_layer_norm group_norm native_group_norm"
+    " batch_norm native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_functional"
     " cudnn_batch_norm miopen_batch_norm _batch_norm_impl_index"
+    " _batch_norm_with_update _batch_norm_with_update_functional"
+    " _native_batch_norm_legit_no_training _batch_norm_no_update"
+    " adaptive_avg_pool2d _adaptive_avg_pool2d mkldnn_adaptive_avg_pool2d upsample_nearest2d"
 )
-def batch_norm(
-    out: Any, input: Tensor, weight: Weight, *rest: Any, training: Any = None
-) -> Details:
-    return Details(0, normalization.batch_norm(out, input, weight, *rest, training=training)[0])
+RULES.update({name: replace(RULES[name], fvcore_agrees=True) for name in _AT_OUR_PRICE.split()})
 
 
-@details("_native_batch_norm_legit_no_training _batch_norm_no_update")
-def frozen_batch_norm(out: Any, input: Tensor, weight: Weight) -> Details:
-    return Details(0, normalization.frozen_batch_norm(out, input, weight)[0])
-
-
-@details("adaptive_avg_pool2d _adaptive_avg_pool2d mkldnn_adaptive_avg_pool2d")
-def adaptive_pool(out: Any, input: Tensor) -> Details:
-    return Details(0, input.numel())
-
-
-@details("upsample_nearest2d")
-def nearest(out: Tensor) -> Details:
-    return Details(0, out.numel())
+@details("instance_norm")
+def instance_norm(out: Any, input: Tensor, weight: Tensor | None) -> Details:
+    """It has this price even with running statistics."""
+    return Details(0, normalization.norm(input, weight)[0])
 
 
 @details("upsample_bilinear2d grid_sampler_2d grid_sampler_3d cudnn_grid_sampler")

@@ -38,6 +38,7 @@ class Rule:
     keywords: frozenset[str] | None  # None: any
     required: tuple[str, ...]
     details: "Rule | None" = None  # one whose price returns `Details`
+    fvcore_agrees: bool = False  # fvcore counts its FLOPs, though they are no MACs
 
     def accepts(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """False for a call that gives a needed argument by another name, such as numpy's."""

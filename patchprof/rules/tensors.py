@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .. import compat
 
+PLAIN = frozenset({Tensor, torch.nn.Parameter})
 # Arithmetic in these types is bookkeeping: indices, masks and counters.
 BOOKKEEPING = frozenset(
     {torch.bool, torch.int8, torch.int16, torch.int32, torch.int64}
@@ -55,7 +56,9 @@ def stored(tensor: Tensor) -> int:
 
 def floats(tensor: Tensor) -> int:
     """The entries that arithmetic on a tensor is charged for."""
-    return 0 if tensor.dtype in BOOKKEEPING else stored(tensor)
+    if tensor.dtype in BOOKKEEPING:
+        return 0
+    return tensor.numel() if tensor.layout is torch.strided else stored(tensor)
 
 
 def has_values(tensor: Tensor) -> bool:

@@ -9,19 +9,21 @@ from .tensors import stored
 
 # The last argument is the size of the call's arguments, or -1 if nobody has added it up yet.
 Estimate = Callable[[Any, tuple[Any, ...], int], int]
+_SEQUENCES = tuple, list
 
 
 def size_of(value: Any) -> int:
-    if isinstance(value, Tensor):
-        try:
-            return value.nbytes
-        except RuntimeError:  # sparse, or symbolic
-            return stored(value) * value.element_size()
     size = 0
-    if isinstance(value, (tuple, list)):
-        for member in value:
-            if type(member) is not int:
-                size += size_of(member)
+    for member in value if isinstance(value, _SEQUENCES) else (value,):
+        if type(member) is int:
+            continue
+        if isinstance(member, Tensor):
+            try:
+                size += member.nbytes
+            except RuntimeError:  # sparse, or symbolic
+                size += stored(member) * member.element_size()
+        elif isinstance(member, _SEQUENCES):
+            size += size_of(member)
     return size
 
 

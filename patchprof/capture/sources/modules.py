@@ -22,7 +22,7 @@ from ..recording import Recording
 from ..scopes import has_finished
 from ..stack import Stack
 from ..swap import Process, Swap
-from ..tree import Node
+from ..tree import Node, is_wrapper
 
 _handles: dict[Recording, list[Any]] = {}
 
@@ -71,21 +71,31 @@ def hooks_for(recording: Recording) -> tuple[Callable[..., None], Callable[..., 
         if is_dynamo_compiling():
             return
         node, stack = find(id(identity(module))), local.stack
-        stage = node and stack and stack.top.stage_of_callees
-        if node and stage and not (node.twins or is_observed or has_finished(stack.frame)):
-            node.calls += 1
-            stack.push(module, _getframe(1), node.totals.get(stage) or node.totals_in(stage))
-        elif node or recording.every_thread or _is_at_home(recording):
+        stage = None if stack is None or is_observed else stack.top.stage_of_callees
+        if stage is not None and not has_finished(stack.frame):
+            if node is None:
+                if not is_wrapper(module):
+                    return  # it is in no tree, so it counts for its caller
+            elif node.twins is None:
+                node.calls += 1
+                stack.push(module, _getframe(1), node.totals.get(stage) or node.totals_in(stage))
+                return
+        if node or recording.every_thread or _is_at_home(recording):
             enter(recording, module, node, _getframe(1))
 
     def after(module: Module, args: Any, result: Any) -> None:
         if is_dynamo_compiling():
             return
         stack = local.stack
-        if stack and (stack.token is module or _is_under_finished_frames(stack, module)):
-            if is_observed or new_tensors or stack.is_guest:
-                _see_result(stack, result)
-            stack.pop()
+        if stack is None:
+            return
+        if stack.token is not module:
+            stack.pop_finished_frames()
+            if stack.token is not module:
+                return
+        if is_observed or new_tensors or stack.is_guest:
+            _see_result(stack, result)
+        stack.pop()
 
     return before, after
 
@@ -138,11 +148,6 @@ def enter_running_modules(recording: Recording) -> None:
         node = recording.forest.find(module)
         if node or not recording.forest.named:
             enter(recording, module, node, frame)
-
-
-def _is_under_finished_frames(stack: Stack, module: Module) -> bool:
-    stack.pop_finished_frames()
-    return stack.token is module
 
 
 def _see_result(stack: Stack, result: Any) -> None:

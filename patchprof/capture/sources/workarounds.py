@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ... import compat
-from ...rules.tensors import tensors_in
+from ...rules.tensors import PLAIN, tensors_in
 from .. import modes, threads
 from ..graph_owners import hold_inputs
 from ..recording import Recording
@@ -33,7 +33,7 @@ def install(recording: Recording, undo: ExitStack) -> None:
 
 
 def _is_plain(args: tuple[Any, ...]) -> bool:
-    is_ordinary = all(type(x) in (torch.Tensor, torch.nn.Parameter) for x in tensors_in(args))
+    is_ordinary = all(type(x) in PLAIN for x in tensors_in(args))
     return is_ordinary and modes.is_alone() and not compat.transforms_are_on()
 
 

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
-from torch.nn import Parameter
 from torch.overrides import handle_torch_function, has_torch_function
 
 from ... import compat
@@ -23,6 +22,7 @@ from ...compat import (
     transforms_are_on,
 )
 from ...rules.lookup import builtin_rule
+from ...rules.tensors import PLAIN
 from .. import threads
 from ..scopes import has_finished
 from ..threads import Live, ThreadState, install_fallback
@@ -77,11 +77,10 @@ def wrap(original: Any, name: str) -> Any:
                 return _call_with_care(wrapper, name, args, kwargs)
             try:
                 for arg in args:
-                    kind = type(arg)
-                    if kind is Tensor or kind is Parameter:
+                    if type(arg) in PLAIN:
                         read += arg.nbytes
-                    elif kind not in _SCALARS and not (
-                        kind is tuple and arg and type(arg[0]) is int
+                    elif type(arg) not in _SCALARS and not (
+                        type(arg) is tuple and arg and type(arg[0]) is int
                     ):
                         read += _plain_size(arg)
                 if kwargs:
@@ -103,17 +102,19 @@ def wrap(original: Any, name: str) -> Any:
                 # What follows is `threads.report`, for the one case that is worth writing out.
                 stack = thread.only_stack
                 if (
-                    stack
+                    stack is not None
                     and (place := stack.top).owns_all_work
                     and not (stack.muted or stack.recording.unwritten or has_finished(stack.frame))
                 ):
                     totals = place.operators.get(name)
-                    if is_free and totals and not totals.rule.price:
+                    if totals is not None and totals.is_free:
                         totals.calls += 1
                         return result
-                    if type(result) is Tensor:
-                        if not (totals and result.dtype is totals.dtype) or (
-                            totals.macs and result.get_device() != totals.device_index
+                    if type(result) in PLAIN:
+                        if (
+                            totals is None
+                            or result.dtype is not totals.dtype
+                            or (totals.macs and result.get_device() != totals.device_index)
                         ):
                             totals = stack.recording.totals_for(place, name, args, result)
                         if width := totals.bytes_a_flop:
