@@ -15,6 +15,7 @@ class Time:
         self.now, self.cost = 0.0, cost
         monkeypatch.setattr("patchprof.capture.clocks.perf_counter", self.read)
         monkeypatch.setattr("patchprof.capture.threads.perf_counter", lambda: self.now)
+        monkeypatch.setattr("patchprof.capture.recording.perf_counter", lambda: self.now)
         monkeypatch.setattr("patchprof.latency.perf_counter", lambda: self.now)
         monkeypatch.setattr("patchprof.capture.overhead.Costs.each", [])
 

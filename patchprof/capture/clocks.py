@@ -24,6 +24,17 @@ def record_event(device: torch.device) -> Any:
     return event
 
 
+def read_pace() -> float:
+    """The seconds that a fixed piece of Python takes here and now.
+
+    It runs only once, so it meets the caches as the model has left them, just as our own code does.
+    """
+    started = perf_counter()
+    for number in range(4):
+        isinstance(max(number, 1), float)
+    return perf_counter() - started
+
+
 class Clock:
     """What the timelines of one recording share."""
 

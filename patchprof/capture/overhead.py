@@ -3,34 +3,38 @@
 Each node already counts its intervals and its operators' calls. What one of each costs is measured
 once in a process, on a few small models. A node pays only for its own events, so one thread's cost
 never comes out of another's time.
+
+The same event costs twice as much in a model that keeps emptying the processor's caches, or on a
+busy machine. So costs are multiples of the pace, which is read in the midst of each run.
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from statistics import median
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy
 import torch
 from torch import Tensor
-from torch.nn import Module, Sequential
+from torch.nn import Module, Parameter, ReLU, Sequential, functional
 
 from .. import compat
 from ..results.records import BACKWARD
+from .recording import Recording
 from .sources.modules import has_others_global_hooks
 from .threads import Live
 from .totals import PhaseTotals
+from .tree import Node
 
-_LAYERS, _ROUNDS = 40, 5
-_FEW_KINDS, _VARIED_KINDS = 3, 18  # of operator, in the simple models and in the varied one
+_ROUNDS = 3
+_FEWEST_PACES = 5  # the first few are read before anything is warm, so the usual one joins them
 
 
 class Costs:
-    each: list[float] | None = None  # for each of `_events`, as a multiple of `pace`
-    # A model of many kinds of operator keeps emptying the processor's caches, so events cost more.
-    varied_factor = 1.0
+    each: list[float] | None = None  # for each of `_events`, as a multiple of the pace
+    usual_pace = 0.0  # in the small models
 
 
 def _events(place: PhaseTotals) -> tuple[int, ...]:
@@ -48,54 +52,58 @@ def _events(place: PhaseTotals) -> tuple[int, ...]:
     return place.intervals, len(operators), free, simple, priced, *by_direction
 
 
-def corrector(paces: list[float], kinds: int) -> Callable[[PhaseTotals], float]:
+def pace(recording: Recording) -> float:
+    return median([*recording.paces, *[Costs.usual_pace] * _FEWEST_PACES])
+
+
+def corrector(pace: float) -> Callable[[PhaseTotals], float]:
     """Gives a node's own seconds. They can be below zero, so that errors cancel in its parent."""
-    variety = min(max(kinds - _FEW_KINDS, 0) / (_VARIED_KINDS - _FEW_KINDS), 1)
-    scale = median(paces) * (1 + (Costs.varied_factor - 1) * variety)
-    costs = [cost * scale for cost in Costs.each or ()]
+    costs = [cost * pace for cost in Costs.each or ()]
     return lambda place: place.seconds - sum(map(operator.mul, costs, _events(place)))
 
 
-def pace() -> float:
-    """The seconds that a fixed piece of Python takes. A shared machine's speed keeps changing."""
-
-    def run() -> float:
-        started = perf_counter()
-        for number in range(100):
-            isinstance(max(number, 1), float)
-        return perf_counter() - started
-
-    return min(run(), run(), run())
-
-
 class _Layer(Module):
-    def __init__(self, body: Callable[[Any, Tensor], Tensor]) -> None:
+    """A product, and then the events on trial. Alone, they would find the caches too warm."""
+
+    def __init__(self, then: Callable[[Any, Tensor], Tensor]) -> None:
         super().__init__()
-        self.body, self.weight = body, torch.zeros(8, 8, device="cpu", requires_grad=True)
+        self.then, self.child = then, ReLU()
+        self.weight = Parameter(torch.zeros(8, 8, device="cpu"))
+        self.bias = Parameter(torch.zeros(8, device="cpu"))
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.body(self, x)
+        return self.then(self, functional.linear(x, self.weight, self.bias))
 
 
-def _priced(layer: Any, x: Tensor) -> Tensor:
-    return compat.NN_FUNCTIONS.linear(x, layer.weight)
+def _normalize(layer: Any, x: Tensor) -> Tensor:
+    return functional.layer_norm(x, (8,))
 
 
-def _varied(layer: Any, x: Tensor) -> Tensor:
-    weight, functional = layer.weight, torch.nn.functional
-    y = functional.layer_norm(x, (8,), weight[0]) * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1)
-    y = functional.conv1d(y.unsqueeze(-1), weight.view(8, 8, 1)).transpose(1, 2)[None]
+def _convolve(layer: Any, x: Tensor) -> Tensor:
+    return layer.child(functional.conv1d(x.unsqueeze(-1), layer.weight.view(8, 8, 1))).flatten(1)
+
+
+def _attend(layer: Any, x: Tensor) -> Tensor:
+    y = (x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1)).view(1, 1, 2, 4).transpose(1, 2)
     y = functional.scaled_dot_product_attention(y, y, y).to(x.dtype).reshape(1, 8)
-    return functional.silu(functional.linear(torch.cat([-y[:, 4:], y[:, :4]], dim=-1), weight))
+    return layer.child(torch.cat([-y[:, 4:], y[:, :4]], dim=-1))
 
 
-_TRIALS = (  # a layer's body, and whether backward runs
-    (lambda layer, x: x, False),
-    (lambda layer, x: x.view(8, 1).t().reshape(1, 8), False),
-    (lambda layer, x: x[:, :8][:1], False),
-    (lambda layer, x: torch.relu(x), False),
-    (_priced, False),
-    (_priced, True),
+class _Trial(NamedTuple):
+    then: Callable[[Any, Tensor], Tensor]
+    layers: int = 20
+    trains: bool = False
+
+
+_TRIALS = (
+    _Trial(lambda layer, x: x),
+    _Trial(lambda layer, x: functional.relu(x)),
+    _Trial(lambda layer, x: layer.child(x)),
+    _Trial(_normalize),
+    _Trial(lambda layer, x: functional.gelu(layer.child(_normalize(layer, x))), layers=12),
+    _Trial(_convolve, layers=8),
+    _Trial(_attend, layers=5),
+    _Trial(lambda layer, x: functional.relu(x), layers=9, trains=True),
 )
 
 
@@ -105,42 +113,51 @@ def calibrate(recorder_for: Callable[[dict[str, Module]], Any]) -> None:
         return
     Costs.each = []
     with suppress(Exception), torch.inference_mode(False):  # times are then left as they were read
-        trials = [_trial(recorder_for, *trial) for trial in _TRIALS]
+        trials = [_prepare(recorder_for, *trial) for trial in _TRIALS]
         rounds = [[row for trial in trials for row in trial()] for _ in range(_ROUNDS)]
-        *events, added = numpy.median(rounds, axis=0).T
-        costs = numpy.linalg.lstsq(numpy.transpose(events), added, rcond=None)[0]
-        costs, varied = numpy.maximum(costs, 0), _trial(recorder_for, _varied, False, _LAYERS // 4)
-        factors = [row[-1] / costs.dot(row[:-1]) for _ in range(_ROUNDS) for row in varied()]
-        Costs.varied_factor = float(max(median(factors), 1))
-        Costs.each = costs.tolist()
+        *events, added, paces = numpy.median(rounds, axis=0).T
+        shares = numpy.transpose(events / added)  # so that each trial weighs the same
+        costs = numpy.linalg.lstsq(shares, numpy.ones_like(added), rcond=None)[0]
+        Costs.usual_pace, Costs.each = float(median(paces)), numpy.maximum(costs, 0).tolist()
 
 
-def _trial(
-    recorder_for: Callable[..., Any], body: Any, trains: bool, layers: int = _LAYERS
-) -> Callable[[], list[Any]]:
-    """Gives a profile's first and second run: their events, and the added time at unit pace."""
-    model, x = Sequential(*(_Layer(body) for _ in range(layers))), torch.zeros(1, 8, device="cpu")
+def _prepare(recorder_for: Any, then: Any, layers: int, trains: bool) -> Callable[[], list[Any]]:
+    """Gives a profile's first and second run: their events, the paces added, and the pace."""
+    model = Sequential(*(_Layer(then) for _ in range(layers)))
+    x = torch.zeros(1, 8, device="cpu")
 
     @torch.set_grad_enabled(trains)
     def run() -> float:
         started = perf_counter()
         result = model(x)
         if trains:
-            result.backward(x.clone())
+            result.backward(x)
         return perf_counter() - started
 
     def measure() -> list[Any]:
-        bare, speed, recorder = min(run(), run()), pace(), recorder_for({"": model})
+        bare, recorder = min(run(), run(), run()) / layers, recorder_for({"": model})
         with recorder:
-            (first, opening), (second, both) = [(run(), _all_events(recorder)) for _ in range(2)]
-        return [[*opening, (first - bare) / speed], [*(both - opening), (second - bare) / speed]]
+            run()
+            first = _sums(recorder.recording)
+            run()
+            second = _sums(recorder.recording) - first
+        rows = numpy.median([first, second], axis=1)  # which leaves out warming up, and pauses
+        speed = median(recorder.recording.paces)
+        return [[*events, (seconds - bare) / speed, speed] for *events, seconds in rows]
 
     return measure
 
 
-def _all_events(recorder: Any) -> Any:
-    nodes = recorder.recording.forest.nodes()
-    return numpy.sum([_events(place) for node in nodes for place in node.totals.values()], axis=0)
+def _sums(recording: Recording) -> Any:
+    """For each layer, with its share of the model's own: the events so far, then the seconds."""
+
+    def total(nodes: Iterable[Node]) -> Any:
+        places = (place for node in nodes for place in node.totals.values())
+        return numpy.sum([(*_events(place), place.seconds) for place in places], axis=0)
+
+    (root,) = recording.forest.named
+    layers = [total(layer.descendants()) for layer in root.children.values()]
+    return layers + total([root]) / (len(layers) + 1)
 
 
 def _is_unobserved() -> bool:

@@ -126,7 +126,6 @@ class Recorder(Session):
         observers += [Shapes()] if shapes or memory else []
         observers += [MemoryTracker()] if memory else []
         self.weights = WeightReader([one for one in observers if isinstance(one, MemoryTracker)])
-        self.paces: list[float] = []
         forest, targets = Forest(models, ignored), custom_rules(rules)
         recording = Recording(models, forest, targets, [*observers, self.weights], every_thread)
         super().__init__(recording, _COUNTING)
@@ -137,13 +136,7 @@ class Recorder(Session):
 
     def start(self) -> None:
         calibrate()
-        self.paces.append(overhead.pace())
         super().start()
-
-    def stop(self) -> None:
-        super().stop()
-        if self.paces and not self.paces[1:]:
-            self.paces.append(overhead.pace())
 
     def nodes_of(self, module: Module) -> list[Node]:
         """A module's places in the named models' trees."""

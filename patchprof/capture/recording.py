@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack
 from itertools import chain
+from time import perf_counter
 from typing import Any
 
 from torch import Tensor
@@ -23,11 +24,12 @@ from ..rules.traffic import reads_and_writes
 from ..rules.variants import Variant, variant_of
 from . import scopes
 from .callers import MethodFinder
-from .clocks import Clock
+from .clocks import Clock, Timeline, read_pace
 from .totals import UNSCOPED_FORWARD, Kind, OperatorTotals, PhaseTotals, describe
 from .tree import Forest, Node
 
 WEIGHTLESS = "meta"  # the device of meta and fake tensors
+_OPENINGS_A_PACE = 4
 
 
 class Observer:
@@ -108,7 +110,8 @@ class Recording:
         self.began = next(scopes.moments)
         self.key = object()  # for this recording's labels in an autograd graph
         self.has_labels = self.saw_weightless = False
-        self.reports = 0
+        self.reports = self.opened = 0
+        self.paces: list[float] = []  # read in the midst of the run, as operators are opened
         self.is_live = False
         self.local = _Stacks()
         self.home: Any = None  # the stack of the thread that started it
@@ -132,11 +135,17 @@ class Recording:
     def weights(self) -> Iterator[Tensor]:
         return chain.from_iterable(chain(m.parameters(), m.buffers()) for m in self.models.values())
 
-    def totals_for(self, place: PhaseTotals, name: str, args: Any, result: Any) -> OperatorTotals:
+    def totals_for(
+        self, place: PhaseTotals, name: str, args: Any, result: Any, timeline: Timeline
+    ) -> OperatorTotals:
         """The sums that a call belongs to. A change of type or device opens new ones."""
         known = place.operators.get(name)
         if known is None:
-            new = OperatorTotals(self._kind_of(name, args, result))
+            started, new = perf_counter(), OperatorTotals(self._kind_of(name, args, result))
+            self.opened += 1
+            if self.opened % _OPENINGS_A_PACE == 0:
+                self.paces.append(read_pace())
+            timeline.skip(started)
             return place.operators.setdefault(name, new)
         if known.is_free or (
             type(result) in PLAIN

@@ -45,9 +45,7 @@ def _snapshot(recorder: Recorder) -> tuple[Profile, dict[Node, str]]:
     timed = not recording.is_weightless()
     accelerators = sorted(busy.keys() - {"", "cpu", WEIGHTLESS})
     # Overhead on the host may or may not have kept a device waiting, so it is not taken out.
-    corrected = overhead.corrector(
-        [0.0] if accelerators else recorder.paces or [0.0], len(operators)
-    )
+    corrected = overhead.corrector(0.0 if accelerators else overhead.pace(recording))
     seconds = inclusive_seconds(
         recording, nodes, lambda place: corrected(place) + place.device_lag, _LEAST_LEFT
     )

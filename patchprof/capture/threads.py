@@ -93,7 +93,7 @@ def report(thread: ThreadState, stacks: Any, call: Call, is_located: bool = Fals
             continue
         try:
             place = stack.top if is_located else stack.locate(True)
-            totals = recording.totals_for(place, name, args, result)
+            totals = recording.totals_for(place, name, args, result, stack.timeline)
             totals.slow_calls += 1
             recording.reports += 1
             if recording.needs_calls:

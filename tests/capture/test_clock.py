@@ -7,7 +7,7 @@ from helpers import Custom, batch, run, square
 from torch import nn
 
 import patchprof
-from patchprof.capture import clocks, overhead, recorder, threads
+from patchprof.capture import clocks, overhead, recorder, recording, threads
 
 
 class FakeTime:
@@ -57,8 +57,8 @@ def on_a_device(monkeypatch, fake, host):
 def time(request, monkeypatch):
     fake = FakeTime()
     monkeypatch.setattr(overhead.Costs, "each", [])  # so that nothing is charged
-    monkeypatch.setattr(threads, "perf_counter", lambda: fake.now)
-    monkeypatch.setattr(clocks, "perf_counter", lambda: fake.now)
+    for reader in (clocks, recording, threads):
+        monkeypatch.setattr(reader, "perf_counter", lambda: fake.now)
     if request.param == "device":
         on_a_device(monkeypatch, fake, lambda: fake.now)
     return fake
@@ -123,7 +123,7 @@ def test_backward_time_goes_to_the_module_whose_kernel_ran(time):
 def test_overhead_is_taken_out_and_time_never_runs_backwards(monkeypatch, cost, seconds):
     time = FakeTime()
     monkeypatch.setattr(clocks, "perf_counter", lambda: time.now)
-    monkeypatch.setattr(overhead, "pace", lambda: 1.0)
+    monkeypatch.setattr(overhead, "pace", lambda recording: 1.0)
     monkeypatch.setattr(overhead.Costs, "each", [float(cost)])  # an interval; operators are free
     model = nn.Sequential(time.spending(10), time.spending(6))  # its own time has three intervals
     p = run(model, batch())

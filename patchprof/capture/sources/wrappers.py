@@ -116,7 +116,9 @@ def wrap(original: Any, name: str) -> Any:
                             or result.dtype is not totals.dtype
                             or (totals.macs and result.get_device() != totals.device_index)
                         ):
-                            totals = stack.recording.totals_for(place, name, args, result)
+                            totals = stack.recording.totals_for(
+                                place, name, args, result, stack.timeline
+                            )
                         if width := totals.bytes_a_flop:
                             totals.calls += 1
                             totals.flops += (written := result.nbytes) // width
