@@ -24,15 +24,25 @@ def record_event(device: torch.device) -> Any:
     return event
 
 
-def read_pace() -> float:
-    """The seconds that a fixed piece of Python takes here and now.
+class Paces:
+    """Readings of how long a fixed piece of Python takes in the midst of a run.
 
-    It runs only once, so it meets the caches as the model has left them, just as our own code does.
+    Each is taken cold, so it meets the caches as the model has left them, as our own code does.
     """
-    started = perf_counter()
-    for number in range(4):
-        isinstance(max(number, 1), float)
-    return perf_counter() - started
+
+    def __init__(self) -> None:
+        self.readings: list[float] = []
+        self._ticks_to_wait = 2
+
+    def tick(self) -> None:
+        """A chance for a reading. The more there are, the fewer chances are taken."""
+        self._ticks_to_wait -= 1
+        if self._ticks_to_wait <= 0:
+            started = perf_counter()
+            for number in range(4):
+                isinstance(max(number, 1), float)
+            self.readings.append(perf_counter() - started)
+            self._ticks_to_wait = 2 + len(self.readings) // 2
 
 
 class Clock:

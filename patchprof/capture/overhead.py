@@ -53,7 +53,7 @@ def _events(place: PhaseTotals) -> tuple[int, ...]:
 
 
 def pace(recording: Recording) -> float:
-    return median([*recording.paces, *[Costs.usual_pace] * _FEWEST_PACES])
+    return median([*recording.paces.readings, *[Costs.usual_pace] * _FEWEST_PACES])
 
 
 def corrector(pace: float) -> Callable[[PhaseTotals], float]:
@@ -142,7 +142,7 @@ def _prepare(recorder_for: Any, then: Any, layers: int, trains: bool) -> Callabl
             run()
             second = _sums(recorder.recording) - first
         rows = numpy.median([first, second], axis=1)  # which leaves out warming up, and pauses
-        speed = median(recorder.recording.paces)
+        speed = median(recorder.recording.paces.readings)
         return [[*events, (seconds - bare) / speed, speed] for *events, seconds in rows]
 
     return measure

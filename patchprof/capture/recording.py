@@ -24,12 +24,11 @@ from ..rules.traffic import reads_and_writes
 from ..rules.variants import Variant, variant_of
 from . import scopes
 from .callers import MethodFinder
-from .clocks import Clock, Timeline, read_pace
+from .clocks import Clock, Paces, Timeline
 from .totals import UNSCOPED_FORWARD, Kind, OperatorTotals, PhaseTotals, describe
 from .tree import Forest, Node
 
 WEIGHTLESS = "meta"  # the device of meta and fake tensors
-_OPENINGS_A_PACE = 4
 
 
 class Observer:
@@ -110,8 +109,8 @@ class Recording:
         self.began = next(scopes.moments)
         self.key = object()  # for this recording's labels in an autograd graph
         self.has_labels = self.saw_weightless = False
-        self.reports = self.opened = 0
-        self.paces: list[float] = []  # read in the midst of the run, as operators are opened
+        self.reports = 0
+        self.paces = Paces()
         self.is_live = False
         self.local = _Stacks()
         self.home: Any = None  # the stack of the thread that started it
@@ -142,12 +141,10 @@ class Recording:
         known = place.operators.get(name)
         if known is None:
             started, new = perf_counter(), OperatorTotals(self._kind_of(name, args, result))
-            self.opened += 1
-            if self.opened % _OPENINGS_A_PACE == 0:
-                self.paces.append(read_pace())
+            self.paces.tick()
             timeline.skip(started)
             return place.operators.setdefault(name, new)
-        if known.is_free or (
+        if (
             type(result) in PLAIN
             and result.dtype is known.dtype
             and result.get_device() == known.device_index

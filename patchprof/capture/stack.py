@@ -32,19 +32,10 @@ class Stack:
     """
 
     __slots__ = (
-        *(
-            "recording",
-            "on_entry",
-            "on_exit",
-            "thread_id",
-            "began",
-            "is_guest",
-            "timeline",
-            "ledger",
-            "graph_ledger",
-        ),
+        *("recording", "on_entry", "on_exit", "on_empty", "thread_id", "began", "is_guest"),
+        *("timeline", "ledger", "graph_ledger", "holders", "inputs", "seen_before"),
         *("top", "token", "frame", "beneath", "scopes", "muted", "function"),
-        *("nodes_run", "graph_node", "newer_node", "holders", "inputs", "seen_before", "on_empty"),
+        *("nodes_run", "graph_node", "newer_node"),
     )
 
     def __init__(self, recording: Recording, is_guest: bool) -> None:
@@ -61,9 +52,8 @@ class Stack:
         self.beneath: Any = None  # the three above as they were, after the `beneath` of that time
         self.scopes: tuple[OpenScope, ...] = ()  # the open ones, as last seen
         self.muted = 0  # inside a method that a rule prices as a whole
-        self.function: Any = (
-            None  # the autograd.Function that is running: its class, method, place, imports' sizes
-        )
+        # The autograd.Function that is running: its class, method, place, and imports' sizes
+        self.function: Any = None
         self.forget_graph()
         self.holders: dict[int, Node] = {}
         self.inputs: list[Any] = []  # the graph nodes at which a guest's work began
@@ -192,8 +182,9 @@ class Stack:
 
     def owner_of(self, graph_node: Any, number: int | None = None) -> Node:
         recording, number = self.recording, number or sequence_number(graph_node)
-        owner = graph_node.metadata.get(recording.key) if recording.has_labels else None
-        if owner := owner or self.graph_ledger.owner(number):
+        if recording.has_labels and (owner := graph_node.metadata.get(recording.key)):
+            return owner
+        if (owner := self.graph_ledger.owner(number)) is not None:
             return owner
         if number == LEAF_NUMBER:
             self.holders = self.holders or recording.forest.holders()

@@ -80,8 +80,7 @@ def report(thread: ThreadState, stacks: Any, call: Call, is_located: bool = Fals
     A call with an operator is a kernel. `is_located` says that each stack's top is its place.
     """
     name, args, kwargs, result, operator = call
-    is_held = thread.held is not None and operator is not None
-    if is_held:
+    if is_held := thread.held is not None and operator is not None:
         thread.held.append(call)
     for stack in stacks:
         recording = stack.recording
@@ -93,7 +92,9 @@ def report(thread: ThreadState, stacks: Any, call: Call, is_located: bool = Fals
             continue
         try:
             place = stack.top if is_located else stack.locate(True)
-            totals = recording.totals_for(place, name, args, result, stack.timeline)
+            totals = place.operators.get(name)
+            if totals is None or not totals.is_free:
+                totals = recording.totals_for(place, name, args, result, stack.timeline)
             totals.slow_calls += 1
             recording.reports += 1
             if recording.needs_calls:

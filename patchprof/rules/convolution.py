@@ -12,13 +12,13 @@ from .registry import Counts, prices
 KIND = "convolution"
 
 
-def _macs(positions: Tensor, weight: Tensor) -> int:
-    return positions.numel() * (weight.numel() // (weight.shape[0] or 1))
-
-
 def _price(out: Tensor, positions: Tensor, weight: Tensor, bias: Tensor | None) -> Counts:
-    macs = _macs(positions, weight)
+    macs = positions.numel() * (weight.numel() // (weight.shape[0] or 1))
     return 2 * macs if bias is None else 2 * macs + out.numel(), macs
+
+
+def _macs(positions: Tensor, weight: Tensor) -> int:
+    return _price(positions, positions, weight, None)[1]
 
 
 @prices(

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .tensors import stored
+from .tensors import PLAIN, stored
 
 # The last argument is the size of the call's arguments, or -1 if nobody has added it up yet.
 Estimate = Callable[[Any, tuple[Any, ...], int], int]
@@ -15,9 +15,7 @@ _SEQUENCES = tuple, list
 def size_of(value: Any) -> int:
     size = 0
     for member in value if isinstance(value, _SEQUENCES) else (value,):
-        if type(member) is int:
-            continue
-        if isinstance(member, Tensor):
+        if type(member) in PLAIN or (type(member) is not int and isinstance(member, Tensor)):
             try:
                 size += member.nbytes
             except RuntimeError:  # sparse, or symbolic

@@ -5,8 +5,9 @@ import math
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 from sys import _getframe
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.overrides import has_torch_function
@@ -39,8 +40,9 @@ def install(recording: Recording, undo: ExitStack) -> None:
     _HIGHER_ORDER.install(undo)
 
 
-class _Route(NamedTuple):
-    operator: Any
+@dataclass(slots=True)
+class _Route:
+    operator: Any  # kept, so that its id stays its own
     name: str
     kernel: Any
     decompose: Any  # under inference mode, an operator that is only its parts arrives whole
@@ -98,8 +100,8 @@ class Fallback(modes.BottomMode):
             return NotImplemented
         thread = local.state
         stacks = thread.stacks or self._carried_stacks(thread)
-        _, name, kernel, decompose = _routes.get(id(operator)) or _route(operator)
-        has_modes = mode_count()
+        route = _routes.get(id(operator)) or _route(operator)
+        name, kernel, has_modes = route.name, route.kernel, mode_count()
         if thread.inside_kernel or not stacks or (has_modes and _is_tracing(thread)):
             result = _run(kernel, args, kwargs)
             if not stacks:
@@ -107,13 +109,10 @@ class Fallback(modes.BottomMode):
             return result
         if name in _CONTROL_FLOW:
             return kernel(*(self._watching(a) if callable(a) else a for a in args), **kwargs)
-        if decompose and not _must_stay_whole(name, args, stacks):
-            return _run(self._watching(decompose), args, kwargs)
+        if route.decompose is not None and not _must_stay_whole(name, args, stacks):
+            return _run(self._watching(route.decompose), args, kwargs)
         # In backward, only the operator itself shows whose turn it is, so the clock changes here.
-        is_located = False
-        if stacks[0].token is BACKWARD:
-            caller = _getframe().f_back
-            is_located = _follow_backward(stacks, caller is None or caller.f_code is ENGINE_CODE)
+        is_located = stacks[0].token is BACKWARD and _follow_backward(stacks)
         try:
             thread.inside_kernel = True
             if has_modes or has_torch_function(args):
@@ -152,9 +151,12 @@ def _is_tracing(thread: ThreadState) -> bool:
     return compat.is_building_a_graph() or (thread.needs_dynamo > 0 and compat.is_faking())
 
 
-def _follow_backward(stacks: tuple[Any, ...], by_engine: bool) -> bool:
-    """Returns whether each stack's top is now the operator's place."""
-    is_located = by_engine
+def _follow_backward(stacks: tuple[Any, ...]) -> bool:
+    """For the handler to call. Returns whether each stack's top is now the operator's place."""
+    try:
+        is_located = by_engine = _getframe(2).f_code is ENGINE_CODE
+    except ValueError:  # the engine's own threads run no other Python
+        is_located = by_engine = True
     for stack in stacks:
         if by_engine and stack.token is BACKWARD:
             stack.follow_engine()
