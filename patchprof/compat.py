@@ -87,11 +87,16 @@ def _none(*arguments: Any) -> None:
 
 TORCH_FUNCTIONS = require("torch:_C._VariableFunctions")
 TORCH_FUNCTIONS_ALIAS = require("torch:_VF")
+ALIAS_TARGET = "torch:_VF.vf"  # where the alias looks for each name
 NN_FUNCTIONS = require("torch:_C._nn")
 TENSOR_BASE = require("torch:_C.TensorBase")
 tree_map = require("torch.utils._pytree:tree_map")
 context_decorator = require("torch.utils._contextlib:context_decorator")  # it handles generators
 REDUCTION_TAG = optional("torch:Tag.reduction")
+
+
+def torch_functions() -> dict[str, Any]:
+    return {name: getattr(TORCH_FUNCTIONS, name) for name in dir(TORCH_FUNCTIONS)}
 
 
 def make_scriptable(stand_in: Any, original: Any) -> None:

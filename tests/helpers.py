@@ -81,6 +81,7 @@ def leftovers():
         "optimizer hooks": _global_optimizer_pre_hooks or _global_optimizer_post_hooks,
         "dispatch modes": torch._C._len_torch_dispatch_stack(),
         "function modes": torch._C._len_torch_function_stack(),
+        "alias": torch._VF.vf is not torch._C._VariableFunctions,
         "constructor": "__new__" in vars(torch.Tensor),
         "pickling": type(len) in copyreg.dispatch_table,
         "module attributes": hasattr(nn.Module, "__flops__"),

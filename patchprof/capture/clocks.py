@@ -16,6 +16,7 @@ from .. import compat
 from .totals import PhaseTotals
 
 MOST_PENDING = 4096  # beyond this many marks, those that the devices have passed are read
+_TICKS_A_READING = 4
 
 
 def record_event(device: torch.device) -> Any:
@@ -32,17 +33,16 @@ class Paces:
 
     def __init__(self) -> None:
         self.readings: list[float] = []
-        self._ticks_to_wait = 2
+        self._ticks = 0
 
     def tick(self) -> None:
-        """A chance for a reading. The more there are, the fewer chances are taken."""
-        self._ticks_to_wait -= 1
-        if self._ticks_to_wait <= 0:
+        """A chance for a reading. They are evenly spaced, since a longer wait makes one colder."""
+        self._ticks += 1
+        if self._ticks % _TICKS_A_READING == 0:
             started = perf_counter()
             for number in range(4):
                 isinstance(max(number, 1), float)
             self.readings.append(perf_counter() - started)
-            self._ticks_to_wait = 2 + len(self.readings) // 2
 
 
 class Clock:

@@ -43,10 +43,10 @@ def _events(place: PhaseTotals) -> tuple[int, ...]:
     for totals in operators:
         if totals.bytes_a_flop:
             simple += totals.calls
-        elif totals.rule.traffic:
-            priced += totals.calls
-        else:
+        elif totals.is_free:
             free += totals.calls
+        else:
+            priced += totals.calls
         slow += totals.slow_calls
     by_direction = (0, slow) if place.phase == BACKWARD else (slow, 0)
     return place.intervals, len(operators), free, simple, priced, *by_direction

@@ -1,5 +1,6 @@
 """From a recording's running sums to a `Profile`."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -128,29 +129,40 @@ def inclusive_seconds(
     recording: Recording, nodes: list[Node], own: Callable[[PhaseTotals], float], least: float = 0
 ) -> dict[Node, tuple[dict[str, float], dict[str, dict[str, float]]]]:
     """Each node's seconds with its children's: by phase, and by scope and phase."""
-    # By phase and scope (None: any): the sum, the same as it was read, and the longest child's
-    sums: dict[Node, dict[Any, list[float]]] = {node: {} for node in nodes}
+    sums: dict[Node, dict[Any, _Sum]] = {node: defaultdict(_Sum) for node in nodes}
     overlaps, found = recording.clock.overlaps, {}
     for node in reversed(nodes):
+        mine = sums[node]  # by phase and scope (None: any)
         for place in list(node.totals.values()):
             seconds = own(place)
             for scope in (None, *place.within):
-                figures = sums[node].setdefault((place.phase, scope), [0.0, 0.0, 0.0])
-                figures[0] += seconds
-                figures[1] += place.seconds
+                total = mine[place.phase, scope]
+                total.corrected += seconds
+                total.read += place.seconds
         by_scope: dict[Any, dict[str, float]] = {None: {}}
-        for (phase, scope), (total, read, longest) in sums[node].items():
-            seconds = max(total, least * read)
-            if overlaps and (whole := sums[node][phase, None][1]):  # threads share such time
+        for key, total in mine.items():
+            (phase, scope), seconds = key, max(total.corrected, least * total.read)
+            if overlaps and (whole := mine[phase, None].read):  # threads share such time
                 seconds *= 1 - min(overlaps.get((node, phase), 0) / whole, 1)
             times = by_scope.setdefault(scope, {})
-            if seconds := max(seconds, longest):
+            if seconds := max(seconds, total.longest_child):
                 times[phase] = seconds
-            if node.parent:
-                above = sums[node.parent].setdefault((phase, scope), [0.0, 0.0, 0.0])
-                above[:] = above[0] + total, above[1] + read, max(above[2], seconds)
+            if node.parent is not None:
+                sums[node.parent][key].add_child(total, seconds)
         found[node] = by_scope.pop(None), by_scope
     return found
+
+
+class _Sum:
+    """A node's seconds with its children's."""
+
+    corrected = read = longest_child = 0.0
+
+    def add_child(self, child: "_Sum", seconds: float) -> None:
+        self.corrected += child.corrected
+        self.read += child.read
+        if seconds > self.longest_child:
+            self.longest_child = seconds
 
 
 def _root_labels(forest: Forest) -> dict[Node, str]:

@@ -82,7 +82,7 @@ class Swap:
     def _replace(self) -> None:
         self._is_on = True
         for owner, attribute, original, stand_in in self._sites():
-            own = vars(owner).get(attribute, _INHERITED)
+            own = owner.__dict__.get(attribute, _INHERITED)
             if own is original or own is _INHERITED:  # anything else is someone's patch
                 self._swapped.append((owner, attribute, own, stand_in))
                 setattr(owner, attribute, stand_in)
@@ -90,7 +90,7 @@ class Swap:
     def _restore(self) -> None:
         self._is_on = False
         for owner, attribute, own, stand_in in self._swapped:
-            if vars(owner).get(attribute) is not stand_in:
+            if owner.__dict__.get(attribute) is not stand_in:
                 continue  # someone has patched over ours, and theirs stays
             if own is _INHERITED:
                 delattr(owner, attribute)

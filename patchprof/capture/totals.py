@@ -187,7 +187,7 @@ class PhaseTotals:
 
     def every_operator(self) -> list[OperatorTotals]:
         firsts = list(self.operators.values())
-        for one in tuple(firsts):
-            if one.others:
+        for one in firsts:  # those that it gains have no others
+            if one.others is not None:
                 firsts += one.others.values()
         return firsts

@@ -5,7 +5,7 @@ import functools
 import pkgutil
 from collections.abc import Callable
 from contextlib import ExitStack
-from types import BuiltinFunctionType, MethodDescriptorType
+from types import BuiltinFunctionType, MethodDescriptorType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -43,10 +43,19 @@ def _sites(owner: Any, members: dict[str, Any], wanted: Callable[[str], bool]) -
 
 def function_sites(wanted: Callable[[str], bool] = _is_worth_patching) -> list[Site]:
     spaces = (torch, torch.nn.functional, compat.NN_FUNCTIONS, torch.linalg, torch.special)
-    sites = [site for space in spaces for site in _sites(space, vars(space), wanted)]
-    # Python functions of the same name, such as torch.einsum, reach their builtins through here.
-    hidden = {n: getattr(compat.TORCH_FUNCTIONS, n) for n in dir(compat.TORCH_FUNCTIONS)}
-    return sites + _sites(compat.TORCH_FUNCTIONS_ALIAS, hidden, wanted)
+    return [site for space in spaces for site in _sites(space, vars(space), wanted)]
+
+
+def alias_sites(wanted: Callable[[str], bool] = _is_worth_patching) -> list[Site]:
+    """Python functions such as ``torch.einsum`` reach their builtins through an alias module."""
+    return _sites(compat.TORCH_FUNCTIONS_ALIAS, compat.torch_functions(), wanted)
+
+
+def _usual_function_sites() -> list[Site]:
+    """One site stands for the alias's hundreds, which would take a third of a start."""
+    stand_ins = {site.attribute: site.stand_in for site in alias_sites()}
+    namespace = SimpleNamespace(**compat.torch_functions() | stand_ins)
+    return function_sites() + compat.sites(compat.ALIAS_TARGET, lambda _: namespace)
 
 
 def method_sites(wanted: Callable[[str], bool] = _is_worth_patching) -> list[Site]:
@@ -58,7 +67,8 @@ def swap_for(name: str) -> Swap:
     """The patches for an operator that has a user's rule and would otherwise have none."""
     if _is_worth_patching(name) or "::" in name:
         return Swap(list)
-    return Swap(functools.cache(lambda: function_sites(name.__eq__) + method_sites(name.__eq__)))
+    finders = function_sites, alias_sites, method_sites
+    return Swap(functools.cache(lambda: [site for find in finders for site in find(name.__eq__)]))
 
 
 def _reduce(builtin: Any) -> Any:
@@ -74,7 +84,7 @@ def _keep_builtins_picklable(undo: ExitStack) -> None:
 
 
 _PICKLING = Shared(_keep_builtins_picklable)
-FUNCTIONS = Swap(functools.cache(function_sites))
+FUNCTIONS = Swap(functools.cache(_usual_function_sites))
 METHODS = Swap(functools.cache(method_sites))
 
 
