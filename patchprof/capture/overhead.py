@@ -65,11 +65,15 @@ def corrector(pace: float) -> Callable[[PhaseTotals], float]:
 class _Layer(Module):
     """A product, and then the events on trial. Alone, they would find the caches too warm."""
 
+    weight: Parameter
+    bias: Parameter
+
     def __init__(self, then: Callable[[Any, Tensor], Tensor]) -> None:
         super().__init__()
         self.then, self.child = then, ReLU()
-        self.weight = Parameter(torch.zeros(8, 8, device="cpu"))
-        self.bias = Parameter(torch.zeros(8, device="cpu"))
+        # Registering them would run others' hooks, such as one that moves weights to meta.
+        for name, shape in (("weight", (8, 8)), ("bias", (8,))):
+            compat.parameters(self)[name] = Parameter(torch.zeros(shape, device="cpu"))
 
     def forward(self, x: Tensor) -> Tensor:
         return self.then(self, functional.linear(x, self.weight, self.bias))

@@ -90,32 +90,38 @@ class _Sizes:
 
     def __init__(self) -> None:
         self._by_tensor: dict[int, int] = {}
-        self._spans: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)  # sorted
+        self._first: dict[int, Tensor] = {}  # by storage; most have no other tensor
+        self._spans: dict[int, list[tuple[int, int]]] = {}  # by storage, sorted
 
     def of(self, tensor: Tensor) -> int:
-        if id(tensor) not in self._by_tensor:
-            self._by_tensor[id(tensor)] = self._uncovered(tensor)
-        return self._by_tensor[id(tensor)]
+        if (size := self._by_tensor.get(id(tensor))) is None:
+            size = self._by_tensor[id(tensor)] = self._uncovered(tensor)
+        return size
 
     def _uncovered(self, tensor: Tensor) -> int:
         if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
             return _quantized_bytes(tensor) if tensor.is_quantized else bytes_of(tensor)
-        storage, size = tensor.untyped_storage(), tensor.nbytes
-        if not (tensor.is_contiguous() or size == storage.nbytes()):
-            by_stride = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
-            if not tensor.permute(by_stride).is_contiguous():  # it has gaps
-                return size
-        start = int(tensor.storage_offset()) * tensor.element_size()
-        spans, end, at = self._spans[compat.storage_key(storage)], start + size, 0
-        if spans:
-            at = bisect.bisect(spans, (start, end))
-            shared = (
-                min(end, high) - max(start, low) for low, high in spans[max(at - 1, 0) : at + 1]
-            )
-            size -= min(sum(max(overlap, 0) for overlap in shared), size)
-        if size:
-            spans.insert(at, (start, end))
-        return size
+        key = compat.storage_key(tensor.untyped_storage())
+        if (first := self._first.setdefault(key, tensor)) is tensor:
+            return tensor.nbytes
+        if key not in self._spans:
+            _cover(self._spans.setdefault(key, []), first)
+        return _cover(self._spans[key], tensor)
+
+
+def _cover(spans: list[tuple[int, int]], tensor: Tensor) -> int:
+    """Add a tensor's span of its storage to the others. Returns the bytes that are new."""
+    start, size = int(tensor.storage_offset()) * tensor.element_size(), tensor.nbytes
+    if not (tensor.is_contiguous() or size == tensor.untyped_storage().nbytes()):
+        by_stride = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
+        if not tensor.permute(by_stride).is_contiguous():  # it has gaps
+            return size
+    at = bisect.bisect(spans, (start, end := start + size))
+    shared = (min(end, high) - max(start, low) for low, high in spans[max(at - 1, 0) : at + 1])
+    uncovered = size - min(sum(max(overlap, 0) for overlap in shared), size)
+    if uncovered:
+        spans.insert(at, (start, end))
+    return uncovered
 
 
 def tensors_of(module: Module) -> Iterator[Tensor]:

@@ -8,6 +8,7 @@ from torch import nn
 
 import patchprof
 from patchprof.capture import clocks, overhead, recorder, recording, threads
+from patchprof.rules.variants import variant_of
 
 
 class FakeTime:
@@ -128,6 +129,35 @@ def test_overhead_is_taken_out_and_time_never_runs_backwards(monkeypatch, cost, 
     model = nn.Sequential(time.spending(10), time.spending(6))  # its own time has three intervals
     p = run(model, batch())
     assert [p.seconds(name) for name in ("", "0", "1")] == seconds
+
+
+@pytest.mark.parametrize("pace", [0.25, 4])
+def test_overhead_is_taken_out_at_the_pace_of_the_run_and_not_of_calibration(monkeypatch, pace):
+    time = FakeTime()
+
+    def read():
+        time.now += pace
+        return time.now
+
+    for reader in (clocks, recording):
+        monkeypatch.setattr(reader, "perf_counter", read)
+    # Each interval holds one reading of the clock, and so does each operator's first call.
+    monkeypatch.setattr(overhead.Costs, "each", [1.0, 1.0])
+    monkeypatch.setattr(overhead.Costs, "usual_pace", 1.0)
+    model = nn.Sequential(*(nn.Sequential(time.spending(100), nn.ReLU()) for _ in range(40)))
+    p = run(model, batch())
+    assert (p.seconds(""), p.seconds("7")) == (4000, 100)
+
+
+@pytest.mark.parametrize("time", ["host"], indirect=True)  # a device may be working meanwhile
+def test_the_first_look_at_an_operator_is_not_the_modules_time(time, monkeypatch):
+    def slow_variant(*args):
+        time.now += 50
+        return variant_of(*args)
+
+    monkeypatch.setattr(recording, "variant_of", slow_variant)
+    assert run(time.spending(1, square()), batch()).seconds("") == 1
+    assert time.now == 51
 
 
 def test_one_threads_overhead_is_not_taken_from_anothers_time():

@@ -68,19 +68,25 @@ def wrap(original: Any, name: str) -> Any:
     def call(*args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():  # a module that was built during a profile may hold a wrapper
             return original(*args, **kwargs)
-        if mode_count() != 1 or has_torch_function(args):
-            return _call_with_care(wrapper, name, args, kwargs)
         read = 0
-        # A plain tensor's view is free under any transform, and needs no sizes.
-        if not (is_free and args and type(args[0]) is Tensor):
-            if transforms_are_on() or jit_is_tracing() or forward_ad[DUAL_LEVEL] >= 0:
+        if is_view and args and type(args[0]) is Tensor:  # free under any transform, at any size
+            if mode_count() != 1 or has_torch_function(args):
                 return _call_with_care(wrapper, name, args, kwargs)
+        elif (
+            mode_count() != 1
+            or function_mode_is_on()
+            or transforms_are_on()
+            or jit_is_tracing()
+            or forward_ad[DUAL_LEVEL] >= 0
+        ):
+            return _call_with_care(wrapper, name, args, kwargs)
+        else:
             try:
                 for arg in args:
-                    if type(arg) in PLAIN:
+                    if (kind := type(arg)) in PLAIN:
                         read += arg.nbytes
-                    elif type(arg) not in _SCALARS and not (
-                        type(arg) is tuple and arg and type(arg[0]) is int
+                    elif kind not in _SCALARS and not (
+                        kind is tuple and arg and type(arg[0]) is int
                     ):
                         read += _plain_size(arg)
                 if kwargs:
@@ -124,7 +130,7 @@ def wrap(original: Any, name: str) -> Any:
                             totals.flops += (written := result.nbytes) // width
                             totals.bytes += read + written
                         else:
-                            totals.add(result, args, kwargs, -1 if is_free else read)
+                            totals.add(result, args, kwargs, -1 if is_view else read)
                         return result
                 if result is not NotImplemented:
                     threads.report(thread, thread.stacks, (name, args, kwargs, result, None))
@@ -134,7 +140,7 @@ def wrap(original: Any, name: str) -> Any:
         return _call_with_care(wrapper, name, args, kwargs)
 
     rule = builtin_rule(name)
-    is_free = rule.kind == "view"
+    is_view = rule.kind == "view"
     wrapper = functools.update_wrapper(Wrapper(call), original)
     if not hasattr(original, "__objclass__"):
         compat.make_scriptable(wrapper, original)
