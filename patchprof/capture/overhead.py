@@ -28,8 +28,8 @@ from .threads import Live
 from .totals import PhaseTotals
 from .tree import Node
 
-_ROUNDS = 3
-_FEWEST_PACES = 5  # the first few are read before anything is warm, so the usual one joins them
+_ROUNDS = 4
+_USUAL_READINGS = 5  # these join a run's own, whose first few come before anything is warm
 
 
 class Costs:
@@ -53,7 +53,7 @@ def _events(place: PhaseTotals) -> tuple[int, ...]:
 
 
 def pace(recording: Recording) -> float:
-    return median([*recording.paces.readings, *[Costs.usual_pace] * _FEWEST_PACES])
+    return median([*recording.paces.readings, *[Costs.usual_pace] * _USUAL_READINGS])
 
 
 def corrector(pace: float) -> Callable[[PhaseTotals], float]:
@@ -107,7 +107,7 @@ _TRIALS = (
     _Trial(lambda layer, x: functional.gelu(layer.child(_normalize(layer, x))), layers=12),
     _Trial(_convolve, layers=8),
     _Trial(_attend, layers=5),
-    _Trial(lambda layer, x: functional.relu(x), layers=9, trains=True),
+    _Trial(lambda layer, x: functional.relu(x), layers=16, trains=True),
 )
 
 

@@ -96,6 +96,8 @@ def wrap(original: Any, name: str) -> Any:
                         raise _NotPlain
             except RuntimeError:  # a sparse tensor has no size in bytes either
                 return _call_with_care(wrapper, name, args, kwargs)
+        # Excluding the fallback's dispatch keys is quicker, but would break tensor subclasses in
+        # any saved-tensor hook or signal handler that ran meanwhile.
         try:
             mode = pop_mode(None)
         except BaseException:  # Ctrl-C came between the pop and the assignment
