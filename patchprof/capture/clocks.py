@@ -5,6 +5,7 @@ ends when the host and every device in use have passed that point. That is what 
 would read, but events in the devices' streams stand in for it, so nothing waits.
 """
 
+import gc
 import threading
 from collections import defaultdict, deque
 from time import perf_counter
@@ -23,6 +24,15 @@ def record_event(device: torch.device) -> Any:
     event = torch.Event(device, enable_timing=True)
     event.record(torch.accelerator.current_stream(device))
     return event
+
+
+def collect_garbage_early() -> None:
+    """Our new objects bring Python's next collection on, and its pause would be some module's time.
+
+    Called off the clock, this collects when half of the collector's allowance is spent.
+    """
+    if 0 < gc.get_threshold()[0] < 2 * gc.get_count()[0] and gc.isenabled():
+        gc.collect(0)
 
 
 class Paces:

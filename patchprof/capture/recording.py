@@ -24,7 +24,7 @@ from ..rules.traffic import reads_and_writes
 from ..rules.variants import Variant, variant_of
 from . import scopes
 from .callers import MethodFinder
-from .clocks import Clock, Paces, Timeline
+from .clocks import Clock, Paces, Timeline, collect_garbage_early
 from .totals import UNSCOPED_FORWARD, Kind, OperatorTotals, PhaseTotals, describe
 from .tree import Forest, Node
 
@@ -142,6 +142,7 @@ class Recording:
         if known is None:
             started, new = perf_counter(), OperatorTotals(self._kind_of(name, args, result))
             self.paces.tick()
+            collect_garbage_early()
             timeline.skip(started)
             return place.operators.setdefault(name, new)
         if (

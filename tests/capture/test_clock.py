@@ -1,4 +1,6 @@
+import gc
 import threading
+from contextlib import ExitStack
 from time import sleep
 
 import pytest
@@ -158,6 +160,25 @@ def test_the_first_look_at_an_operator_is_not_the_modules_time(time, monkeypatch
     monkeypatch.setattr(recording, "variant_of", slow_variant)
     assert run(time.spending(1, square()), batch()).seconds("") == 1
     assert time.now == 51
+
+
+@pytest.mark.parametrize("time", ["host"], indirect=True)
+@pytest.mark.parametrize("is_enabled", [True, False])
+def test_a_collection_that_our_sums_bring_on_is_no_modules_time(time, is_enabled):
+    def pause(phase, info):
+        time.now += 1
+
+    model, x = nn.Sequential(*(nn.ReLU() for _ in range(2 * gc.get_threshold()[0]))), batch()
+    with patchprof.profile(model) as p, ExitStack() as undo:
+        gc.collect(0)
+        gc.callbacks.append(pause)
+        undo.callback(gc.callbacks.remove, pause)
+        undo.callback(gc.enable)
+        if not is_enabled:
+            gc.disable()
+        model(x)
+    assert not p.seconds("")
+    assert (time.now > 0) == is_enabled
 
 
 def test_one_threads_overhead_is_not_taken_from_anothers_time():
