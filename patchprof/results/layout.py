@@ -3,7 +3,9 @@
 import math
 from typing import NamedTuple
 
-TP, DP = "tp", "dp"
+from .records import Work
+
+TP, CP, DP, PP, EP = "tp", "cp", "dp", "pp", "ep"
 SHARDINGS = ("ddp", "zero1", "zero2", "fsdp")
 
 
@@ -18,8 +20,12 @@ AXES = {
     TP: Axis(
         "tensor parallel", blocks_compute=True, other_names=("tensor", "tensor_parallel", "model")
     ),
+    CP: Axis("context parallel", blocks_compute=False),
     DP: Axis("data parallel", blocks_compute=False),
+    PP: Axis("pipeline parallel", blocks_compute=True),
+    EP: Axis("expert parallel", blocks_compute=True),
 }
+GRID = (TP, CP, DP, PP)  # their sizes multiply to the GPUs. `ep` regroups the ranks of one stage.
 
 
 class Layout(NamedTuple):
@@ -27,7 +33,13 @@ class Layout(NamedTuple):
 
     tp: int = 1
     dp: int = 1
-    shard: str | None = None  # None if there is one replica, or they work apart
+    shard: str | None = None  # None if no two ranks hold the same weight, or they work apart
+    cp: int = 1
+    pp: int = 1
+    ep: int = 1
+    virtual_stages: int = 1  # the runs of blocks that each pipeline rank holds
+    sequence_parallel: bool = False
+    shard_group: int | None = None  # the ranks that FSDP shards over, if not all of `copies`
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -35,16 +47,40 @@ class Layout(NamedTuple):
 
     @property
     def gpus(self) -> int:
-        return math.prod(self.sizes.values())
+        return math.prod(getattr(self, axis) for axis in GRID)
 
     @property
     def splits(self) -> dict[str, int]:
         """The axes that divide one replica over several GPUs, with their sizes."""
         return {axis: size for axis, size in self.sizes.items() if axis != DP and size > 1}
 
+    @property
+    def copies(self) -> int:
+        """The ranks that work with the same part of a weight, outside the experts."""
+        return self.dp * self.cp
+
+    @property
+    def expert_tp(self) -> int:
+        """The ranks that split one expert: those of a tensor-parallel group that `ep` leaves."""
+        return self.tp // math.gcd(self.tp, self.ep)
+
+    @property
+    def expert_copies(self) -> int:
+        return self.tp * self.copies // (self.ep * self.expert_tp)
+
     def spacing(self, axis: str) -> int:
         """How many ranks apart two neighbours along an axis are."""
-        return math.prod(list(self.sizes.values())[: list(AXES).index(axis)])
+        if axis == EP:
+            return self.expert_tp
+        return math.prod(getattr(self, inner) for inner in GRID[: GRID.index(axis)])
+
+
+class Stage(NamedTuple):
+    """One rank of a pipeline."""
+
+    blocks: int
+    peak_bytes: int
+    work: tuple[Work, ...]  # in a whole update, with like modules added up
 
 
 def blocks_compute(axis: str) -> bool:

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from . import names, released
 from .figures import flops_of
-from .layout import Layout
+from .layout import Layout, Stage
 from .records import (
     BENCHMARK,
     BLOCK,
@@ -79,6 +79,7 @@ class Measurements:
     sparsity: Sparsity | None = None  # from a summary of a pruned model
     own_extras: dict[str, int] = field(default_factory=dict)  # what a program added to the views
     own_setup: dict[str, str] = field(default_factory=dict)
+    stages: tuple[Stage, ...] = ()  # those of a sized pipeline, first to last
 
     @property
     def notes(self) -> tuple[str, ...]:
@@ -335,7 +336,8 @@ def with_notes(profile: _Profile, *notes: Note) -> _Profile:
 
 def set_views(profile: Measurements, extras: Mapping[str, int], setup: Mapping[str, str]) -> None:
     """Change the typed records so that ``extras`` and ``setup`` are these."""
-    vars(profile).update(released.typed_fields(extras, setup, profile.input.arguments))
+    before = profile.asked, profile.layout, profile.input
+    vars(profile).update(released.typed_fields(extras, setup, *before))
     if profile.layout:
         profile.modules = released.with_axes(profile.modules, profile.layout)
 

@@ -5,7 +5,7 @@ from typing import Any, TypedDict, TypeVar
 
 from .layout import DP, TP, Layout
 from .records import Note, Row, Work
-from .setup import Argument, Generation, ModelFacts, ModelInput, Setup
+from .setup import Generation, ModelFacts, ModelInput, Setup
 
 EXTRAS = (
     *("gpus", "tp", "batch", "seq", "tokens", "lora", "layers", "active_params", "all_layers"),
@@ -44,20 +44,27 @@ def _fields(*records: Described | None) -> dict[str, object]:
 
 
 def typed_fields(
-    extras: Mapping[str, int], setup: Mapping[str, str], arguments: tuple[Argument, ...]
+    extras: Mapping[str, int],
+    setup: Mapping[str, str],
+    asked: Setup | None,
+    layout: Layout | None,
+    input: ModelInput,
 ) -> TypedFields:
+    """The other arguments are the present records, which keep what the views do not show."""
     given: dict[str, Any] = {key: extras[key] for key in EXTRAS if key in extras}
     given |= {key: setup[key] for key in SETUP if key in setup}
 
-    def fill(record: type[_Record]) -> _Record:
-        return record(**{key: given[key] for key in record._fields if key in given})
+    def fill(record: type[_Record], present: _Record | None = None) -> _Record:
+        kept = {key: value for key, value in _fields(present).items() if key not in EXTRAS + SETUP}
+        return record(**{key: given[key] for key in record._fields if key in given} | kept)
 
-    tp = max(extras.get("tp", 1), 1)
-    layout = Layout(tp=tp, dp=max(extras.get("gpus", 1) // tp, 1), shard=setup.get("shard"))
+    replica = (layout or Layout())._replace(tp=max(extras.get("tp", 1), 1), dp=1)
+    replicas = max(extras.get("gpus", 1) // replica.gpus, 1)
+    layout = replica._replace(dp=replicas, shard=setup.get("shard"))
     return TypedFields(
-        asked=fill(Setup) if given.keys() & Setup._fields else None,
+        asked=fill(Setup, asked) if given.keys() & Setup._fields else None,
         layout=layout if "gpus" in extras else None,
-        input=fill(ModelInput)._replace(arguments=arguments),
+        input=fill(ModelInput, input),
         model_facts=fill(ModelFacts),
         generation=fill(Generation),
         own_extras=own_entries(extras, EXTRAS),

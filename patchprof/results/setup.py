@@ -18,9 +18,11 @@ class Setup(NamedTuple):
     precision: str | None = None
     quantize: str | None = None
     optimizer: str | None = None
-    checkpointing: str | None = None  # "reentrant" or "non-reentrant"
+    checkpointing: str | None = None  # "reentrant", "non-reentrant" or "selective"
     lora: int | None = None  # the adapters' rank
     compile: bool = False  # whether small operators were taken to be fused
+    accumulation: int = 1  # the micro-batches in an update, which the counts are all of
+    chunked_loss: bool = False
 
 
 class Argument(NamedTuple):

@@ -35,7 +35,7 @@ _SYNONYMS = {
     **{f"zero-{stage}": name for stage, name in enumerate(SHARDINGS)},
 }
 _OUT_OF_SCOPE = {"pipeline": "pp", "context": "cp", "expert": "ep"}
-_SPLITTING = [axis for axis in AXES if axis != DP]  # each is an option of that name
+_SPLITTING = ["tp"]  # each is an option of that name
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -48,7 +48,7 @@ class MemoryTracker(Observer):
         for module in modules.values():
             held = list(weights.tensors_of(module))
             self._mark_as_weights(held, OLD)
-            self.allocations.see([weight.grad for weight in held if weight.is_leaf], OLD)
+            self.allocations.see([_gradient_of(weight) for weight in held], OLD)
             self.allocations.devices["cpu"].old += weights.packed_bytes(module)
 
     def _mark_as_weights(self, tensors: Iterable[Tensor | None], origin: str) -> None:
@@ -106,7 +106,7 @@ class MemoryTracker(Observer):
         self._saved.close()
 
     def weight_fields(self, weight: Tensor) -> Fields:
-        gradient = weight.grad if weight.is_leaf else None
+        gradient = _gradient_of(weight)
         size = self._gradients.get(id(weight), 0) if gradient is None else bytes_of(gradient)
         return {"gradient_bytes": size, "state_bytes": self._states.get(id(weight), 0)}
 
@@ -132,6 +132,11 @@ class MemoryTracker(Observer):
         return (
             {} if high is None else {"peak_bytes": self.allocations.devices[self._main].old + high}
         )
+
+
+def _gradient_of(weight: Tensor) -> Tensor | None:
+    """Megatron adds gradients up in a buffer of its own, and leaves ``grad`` empty."""
+    return getattr(weight, "main_grad", weight.grad) if weight.is_leaf else None
 
 
 class _Allocator:
