@@ -8,6 +8,7 @@ one kernel without the host's time. Its other columns say what it holds:
 matmuls      dtype (bf16, fp32 or fp8), m, n, k. An fp8 time includes converting the input.
 attention    batch, q_len, kv_len, heads, kv_heads, head_dim. In bf16; causal if q_len is over 1.
 collectives  op, ranks, bytes (the whole buffer), and optionally ranks_per_host and library.
+             Any library but nccl is taken for a server's own all-reduce.
 
 Each curve is printed with its median and 90th percentile error on rows that a fit has not seen:
 each half of the rows is predicted from the other. The last lines give the 10th and 90th percentiles
@@ -23,8 +24,8 @@ import numpy
 
 from patchprof.hardware import curves, devices
 from patchprof.hardware.curves import Curve, Link
-from patchprof.hardware.estimate import ring
 from patchprof.hardware.regression import fit
+from patchprof.hardware.routes import route
 from patchprof.rules.alignment import tiling
 
 KINDS = {"bf16": curves.MATMUL, "fp32": curves.FP32_MATMUL, "fp8": curves.FP8_MATMUL}
@@ -32,6 +33,7 @@ WIDTHS = {"bf16": 2, "fp32": 4, "fp8": 1}
 KERNEL_BOUNDS = [(1e-7, 1e-3), (0.01, 1), (0.01, 1), (1, 4)]
 # Most of a ring's hops are inside a host, so a few ranks between hosts must not set their cost.
 LINK_BOUNDS = [(1e-6, 1e-4), (7e-7, 2e-6), (0.05, 1), (0.5, 1)]
+SERVER_BOUNDS = [(1e-6, 1e-4), (1e-8, 2e-6), (0.05, 1), (0.5, 1)]  # it is no ring
 CONVERSION = Curve(2.5e-6, 1, 0.85, 2)  # of an fp8 matmul's input, which a sizing counts apart
 
 
@@ -56,12 +58,14 @@ def attention(row):
 
 
 def collective(row):
-    if row.get("library", "nccl") != "nccl" or row["op"] == "all_to_all":
+    if row["op"] == "all_to_all":  # it takes the rings' curve
         return None, ()
     peaks, ranks = devices.peaks_at(row["gpu"], {"fp16": 1}), int(row["ranks"])
     on_a_host = int(float(row.get("ranks_per_host") or ranks))
     op = "c10d::" + row["op"].removesuffix("_recv")
-    kind, hops, sending = ring(op, int(row["bytes"]), ranks, on_a_host, peaks)
+    kind, hops, sending = route(op, int(row["bytes"]), ranks, on_a_host, peaks)
+    if row.get("library", "nccl") != "nccl":
+        kind = curves.SERVER_NVLINK if kind == curves.NVLINK else None
     return kind, (1, hops, sending)
 
 
@@ -77,6 +81,7 @@ def fitted(kind, rows):
     """The figures, and the errors on unseen rows. A row is its sizes, then its seconds."""
     is_kernel = kind in curves.KERNELS
     predict, bounds = (kernel_seconds, KERNEL_BOUNDS) if is_kernel else (link_seconds, LINK_BOUNDS)
+    bounds = SERVER_BOUNDS if kind == curves.SERVER_NVLINK else bounds
 
     def fit_to(some):
         return fit(lambda *figures: predict(figures, some.T[:-1]), some.T[-1], bounds)
@@ -109,7 +114,7 @@ def main():
         curve, errors = found[gpu, kind] = fitted(kind, rows)
         median, tail = numpy.quantile(abs(errors), [0.5, 0.9])
         figures = f"{type(curve).__name__}{tuple(curve)}"
-        print(f"{gpu:16}{kind:20}{figures:38}{median:4.0%}{tail:5.0%} of {len(rows)}")
+        print(f"{gpu:16}{kind:24}{figures:38}{median:4.0%}{tail:5.0%} of {len(rows)}")
     for ((gpu, kind), (_, errors)), ((other, its_kind), (curve, _)) in product(
         found.items(), repeat=2
     ):

@@ -3,8 +3,9 @@
 from collections.abc import Callable
 
 import torch
-from torch.distributed import Store
-from torch.distributed.device_mesh import DeviceMesh
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import ProcessGroup, Store
 
 from . import Site, require
 
@@ -70,6 +71,29 @@ class SilentLogger:
         return _skip
 
 
-def all_reduce(tensor: torch.Tensor, mesh: DeviceMesh) -> torch.Tensor:
+# Newer releases of torch warn of the old names.
+all_gather_into = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+reduce_scatter_into = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+
+
+def _functional(name: str, *args: object, group: ProcessGroup) -> Tensor:
+    """Unlike the public ones, these make their result, which selective checkpointing can keep."""
+    return getattr(torch.ops._c10d_functional, name)(*args, group.group_name)
+
+
+def all_reduce(tensor: Tensor, group: ProcessGroup) -> Tensor:
     collectives = require("torch.distributed._functional_collectives")
-    return collectives.wait_tensor(collectives.all_reduce(tensor, "sum", mesh))
+    return collectives.wait_tensor(collectives.all_reduce(tensor, "sum", group))
+
+
+def all_gather(part: Tensor, group: ProcessGroup) -> Tensor:
+    return _functional("all_gather_into_tensor", part, group.size(), group=group)
+
+
+def reduce_scatter(whole: Tensor, group: ProcessGroup) -> Tensor:
+    return _functional("reduce_scatter_tensor", whole, "sum", group.size(), group=group)
+
+
+def all_to_all(rows: Tensor, group: ProcessGroup) -> Tensor:
+    shares = [len(rows), *[0] * (group.size() - 1)]  # only their sum is counted
+    return _functional("all_to_all_single", rows, shares, shares, group=group)

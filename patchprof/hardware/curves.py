@@ -19,6 +19,7 @@ KERNELS = (
 )
 WITHOUT_TENSOR_CORES = (DEPTHWISE, NHWC_DEPTHWISE, OTHER)  # their shares are of the float32 rate
 NVLINK, PCIE, NETWORK = LINKS = "NVLink", "PCIe", "network"
+SERVER_NVLINK = "a server's all-reduce"  # its own kernel, which only some devices have a curve for
 
 
 def matmul_kind(precision: str) -> str:

@@ -2,34 +2,29 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import NamedTuple
 
 from ..results import names
-from ..results.layout import blocks_compute
+from ..results.layout import PP, Layout, blocks_compute
 from ..results.measurements import Measurements
-from ..results.records import BACKWARD, COLLECTIVE, FORWARD, OPTIMIZER, RECOMPUTE, Work
-from ..results.spelling import either
-from . import curves, errors, roofline
+from ..results.records import BACKWARD, COLLECTIVE, FORWARD, OPTIMIZER, RECOMPUTE, Operator, Work
+from ..results.setup import Setup
+from . import curves, errors, roofline, routes
 from .curves import ATTENTION, DECODING, ROUND, Curve, Link
 from .devices import Peaks
 from .loads import Load, loads_of
+from .routes import ALL_GATHER, ALL_REDUCE, RECEIVE, REDUCE_SCATTER
+from .routes import UnknownLinksError as UnknownLinksError  # noqa: PLC0414
 
 PARTS = ("matmuls", "attention", "memory traffic", "launches", "communication")
 _MATMULS, _ATTENTION, _TRAFFIC, _LAUNCHES, _COMMUNICATION = PARTS
+BUBBLE = "pipeline bubble"
 _PART_OF = {ATTENTION: _ATTENTION, DECODING: _ATTENTION, curves.OTHER: _TRAFFIC}
 # Recomputation runs inside the backward pass, so communication overlaps the two together.
-_STRETCHES = ((FORWARD,), (RECOMPUTE, BACKWARD), (OPTIMIZER,))
-_SHARDING = ("c10d::all_gather", "c10d::reduce_scatter")
-_ALL_REDUCE = "c10d::all_reduce"
-_DIRECT = ("c10d::send", "c10d::recv", "c10d::broadcast", "c10d::reduce")
+STRETCHES = ((FORWARD,), (RECOMPUTE, BACKWARD), (OPTIMIZER,))
 _NOTABLE = 0.05  # a borrowed curve with less of the time than this is not worth a remark
-_FASTEST_PCIE = 64e9  # bytes a second
-
-
-class UnknownLinksError(ValueError):
-    """A collective needs a link whose rate was not given."""
 
 
 @dataclass(frozen=True)
@@ -83,7 +78,8 @@ class Estimate(NamedTuple):
         low: with `high`, the range that held four in five measured times of this kind of work.
         high: the other end of that range.
         parts: the seconds in "matmuls" (with convolutions), "attention", "memory traffic" (all
-            other operators), "launches" and "communication". They add up to `seconds`.
+            other operators), "launches" and "communication". A pipeline also has a "pipeline
+            bubble". They add up to `seconds`.
         borrowed: for each kind of kernel or link that was not measured on this device, the one on
             which it was.
     """
@@ -95,25 +91,61 @@ class Estimate(NamedTuple):
     borrowed: dict[str, str]
 
 
+class Costs(NamedTuple):
+    """The seconds that some work asks of each thing that may set its pace. They add up."""
+
+    kernels: float = 0.0
+    host: float = 0.0
+    blocking: float = 0.0  # in collectives that compute waits for
+    background: float = 0.0  # in those that it need not wait for
+
+    def elapsed(self, overlap: float, window: float = 1.0) -> float:
+        """`window` is the share of the work that runs beside the background's collectives."""
+        busy = max(self.kernels, self.host) + self.blocking  # the host issues kernels ahead
+        return busy + self.background - overlap * min(self.background, window * busy)
+
+
+def window(layout: Layout, micro_batches: int) -> float:
+    """DDP reduces the gradients during the last micro-batch alone."""
+    is_ddp = layout.shard in ("ddp", "zero1") and not layout.splits
+    return 1 / micro_batches if is_ddp else 1.0
+
+
+def bubble(passes: Sequence[float], layout: Layout, micro_batches: int) -> float:
+    """The slowest stage waits while the first micro-batch comes to it and the last goes back.
+
+    `passes` has each stage's seconds in the forward and backward passes of a whole update.
+    """
+    return (sum(passes) - max(passes)) / (micro_batches * layout.virtual_stages)
+
+
 def likely_time(
     profile: Measurements,
     peaks: Peaks,
     efficiencies: Efficiencies = USUAL,
     phase: str | None = None,
+    is_server: bool = False,
 ) -> Estimate:
     """Where the profile is of several ranks or devices, they share its work evenly."""
-    chosen = [w for row in profile.modules for w in row.work if phase in (None, w.phase)]
-    estimator = _Estimator(profile, peaks, efficiencies)
-    for stretch in _STRETCHES:
-        estimator.add_stretch(work for work in chosen if work.phase in stretch)
-    total, by_kind = sum(estimator.parts.values()), estimator.by_kind
+    layout, micro_batches = profile.layout or Layout(), (profile.asked or Setup()).accumulation
+    stages = [one.work for one in profile.stages] or [[w for row in profile for w in row.work]]
+    estimators = [Estimator.of(profile, peaks, efficiencies, is_server) for _ in stages]
+    passes = [
+        estimator.add([w for w in work if phase in (None, w.phase)], window(layout, micro_batches))
+        for estimator, work in zip(estimators, stages, strict=True)
+    ]
+    slowest = estimators[passes.index(max(passes))]
+    parts, by_kind = slowest.parts, slowest.by_kind
+    if profile.stages:
+        parts[BUBBLE] = bubble(passes, layout, micro_batches)
+    total = sum(parts.values())
     borrowed = {
         kind: source
-        for kind, source in estimator.curves.borrowed.items()
+        for kind, source in slowest.curves.borrowed.items()
         if by_kind[kind] > _NOTABLE * total
     }
     unmeasured = sum(by_kind[kind] for kind in borrowed) if peaks.curves else total
-    shares = (min(part / total, 1) if total else 0 for part in (unmeasured, estimator.waiting))
+    shares = (min(part / total, 1) if total else 0 for part in (unmeasured, slowest.waiting))
     low, high = errors.factors(profile, *shares)
     least = min(roofline.least_seconds(profile, peaks, phase), total)
     sharers = len(roofline.device_names(profile))
@@ -121,94 +153,100 @@ def likely_time(
         seconds=total / sharers,
         low=max(low * total, least) / sharers,
         high=high * total / sharers,
-        parts={part: seconds / sharers for part, seconds in estimator.parts.items()},
+        parts={part: seconds / sharers for part, seconds in parts.items()},
         borrowed=borrowed,
     )
 
 
-class _Estimator:
-    def __init__(self, profile: Measurements, peaks: Peaks, given: Efficiencies) -> None:
-        self._operators, self._peaks, self._given = profile.operators, peaks, given
-        self._ranks = profile.layout.gpus if profile.layout else max(len(profile.ranks), 2)
-        self.curves = peaks.curves or ROUND
-        self._launch = self.curves.launch if given.launch is None else given.launch
-        self._sustained = self.curves.sustained if errors.trains(profile) else 1.0
+@dataclass
+class Estimator:
+    """Gives work its seconds on a device, and keeps count of where they went."""
+
+    operators: Mapping[str, Operator]
+    peaks: Peaks
+    given: Efficiencies
+    trains: bool  # for minutes on end, at lower clocks
+    is_server: bool = False
+    ranks: int = 2  # in a collective that does not say, as none in a file of version 1 does
+
+    def __post_init__(self) -> None:
+        self.curves = self.peaks.curves or ROUND
+        self._launch = self.curves.launch if self.given.launch is None else self.given.launch
+        self._sustained = self.curves.sustained if self.trains else 1.0
         self.parts = dict.fromkeys(PARTS, 0.0)
-        self.by_kind: defaultdict[str, float] = defaultdict(float)  # where it sets the pace
+        self.by_kind: defaultdict[str, float] = defaultdict(float)
         self.waiting = 0.0  # the seconds of the passes whose pace the host sets
 
-    def add_stretch(self, chosen: Iterable[Work]) -> None:
-        kernels: defaultdict[str, float] = defaultdict(float)
-        host = blocking = background = 0.0
+    @staticmethod
+    def of(
+        profile: Measurements, peaks: Peaks, given: Efficiencies, is_server: bool = False
+    ) -> "Estimator":
+        ranks = profile.layout.gpus if profile.layout else max(len(profile.ranks), 2)
+        return Estimator(profile.operators, peaks, given, errors.trains(profile), is_server, ranks)
+
+    def add(self, work: Sequence[Work], window: float) -> float:
+        """A whole step. Returns the seconds of its forward and backward passes."""
+        forward, backward, _ = (
+            self._add_stretch((one for one in work if one.phase in stretch), window)
+            for stretch in STRETCHES
+        )
+        return forward + backward
+
+    def _add_stretch(self, work: Iterable[Work], window: float) -> float:
+        before = self.by_kind.copy()
+        costs = self.costs(work)
+        busy, seconds = max(costs.kernels, costs.host), costs.elapsed(self.given.overlap, window)
+        self.parts[_LAUNCHES] += busy - costs.kernels
+        self.parts[_COMMUNICATION] += seconds - busy
+        if costs.host > costs.kernels:  # so no kernel's curve sets the pace
+            self.waiting += costs.host
+            self.by_kind.update({kind: before[kind] for kind in curves.KERNELS})
+        return seconds
+
+    def costs(self, chosen: Iterable[Work]) -> Costs:
+        kernels = host = blocking = background = 0.0
         for work in chosen:
-            if (kind := self._operators[work.op].kind) != COLLECTIVE:
-                for load in loads_of(work, kind, self._peaks):
-                    kernels[load.kind] += self._add_kernels(load)
+            if (kind := self.operators[work.op].kind) != COLLECTIVE:
+                for load in loads_of(work, kind, self.peaks):
+                    kernels += self._add_kernels(load)
                     host += load.launches * self._launch
-            elif self._is_in_background(work):
+            elif _is_in_background(work):
                 background += self._collective_seconds(work)
             else:
                 blocking += self._collective_seconds(work)
-        device = sum(kernels.values())
-        busy = max(device, host)  # the host issues kernels while earlier ones run
-        hidden = self._given.overlap * min(background, busy + blocking)
-        self.parts[_LAUNCHES] += busy - device
-        self.parts[_COMMUNICATION] += blocking + background - hidden
-        if host > device:
-            self.waiting += host
-            return
-        for kind, seconds in kernels.items():
-            self.by_kind[kind] += seconds
+        return Costs(kernels, host, blocking, background)
 
     def _add_kernels(self, load: Load) -> float:
-        curve = self._given.over_kernel(load.kind, self.curves.kernels[load.kind])
-        is_measured = not (self._given.compute(load.kind) or self.curves is ROUND)
+        curve = self.given.over_kernel(load.kind, self.curves.kernels[load.kind])
+        is_measured = not (self.given.compute(load.kind) or self.curves is ROUND)
         slowing = load.slowing / self._sustained if is_measured else 1
         busy = curve.busy_seconds(load.arithmetic * slowing, load.traffic)
         busy = max(busy, load.arithmetic)  # a curve fitted to small kernels may pass the peak rate
         self.parts[_PART_OF.get(load.kind, _MATMULS)] += busy
         self.parts[_LAUNCHES] += (fixed := load.launches * curve.fixed)
+        self.by_kind[load.kind] += busy + fixed
         return busy + fixed
 
-    def _is_in_background(self, work: Work) -> bool:
-        """FSDP fetches the next layer, and it and DDP reduce the last, while this one runs."""
-        if blocks_compute(work.axis) or work.phase == OPTIMIZER:
-            return False
-        return work.op in _SHARDING or (work.op == _ALL_REDUCE and work.phase == BACKWARD)
-
     def _collective_seconds(self, work: Work) -> float:
-        size = work.group_size or self._ranks  # a file of version 1 does not say
-        if size == 1:
+        size = work.group_size or self.ranks
+        if size == 1 or (work.op, work.axis) == (RECEIVE, PP):  # its time is the sender's
             return 0.0
-        on_a_host = max(self._peaks.host_size // max(work.group_stride, 1), 1)
-        is_crowded = not (self._given.link or self.curves.links == ROUND.links)
-        kind, hops, sending = ring(work.op, work.bytes, size, on_a_host, self._peaks, is_crowded)
-        link = self._given.over_link(self.curves.links[kind])
+        on_a_host = max(self.peaks.host_size // max(work.group_stride, 1), 1)
+        is_crowded = not (self.given.link or self.curves.links == ROUND.links)
+        kind, hops, sending = routes.route(
+            work.op, work.bytes, size, on_a_host, self.peaks, is_crowded
+        )
+        if self.is_server and (kind, work.op) == (curves.NVLINK, ALL_REDUCE):
+            kind = curves.SERVER_NVLINK if curves.SERVER_NVLINK in self.curves.links else kind
+        link = self.given.over_link(self.curves.links[kind])
         seconds = link.seconds(work.calls, work.calls * hops, sending)
         self.by_kind[kind] += seconds
         return seconds
 
 
-def ring(
-    op: str, size: int, ranks: int, on_a_host: int, peaks: Peaks, is_crowded: bool = True
-) -> tuple[str, int, float]:
-    """A collective's slowest kind of connection, its hops, and its seconds at the full rate.
-
-    Each rank sends all but its own part of `size` bytes, and an all-reduce goes round twice.
-    Between hosts, the ranks on one host pool their network cards. With `is_crowded`, cards on PCIe
-    share the host's bridges.
-    """
-    inside = peaks.link if on_a_host > 1 else math.inf
-    between = peaks.network if ranks > on_a_host else math.inf
-    if inside is None or between is None:
-        raise UnknownLinksError(
-            f"the links of {peaks.name} are not known, so collectives have no time; give "
-            + either("Peaks(link=..., network=...)", "--link and --network")
-        )
-    kind = curves.PCIE if inside <= _FASTEST_PCIE else curves.NVLINK
-    if kind == curves.PCIE and is_crowded:
-        inside /= min(ranks, on_a_host) - 1
-    rate, kind = min((inside, kind), (between * on_a_host, curves.NETWORK))
-    rounds = 2 if op == _ALL_REDUCE else 1
-    sent = size * (1 if op in _DIRECT else (ranks - 1) / ranks)
-    return kind, rounds * (ranks - 1), rounds * sent / rate
+def _is_in_background(work: Work) -> bool:
+    """FSDP fetches the next layer, and it and DDP reduce the last, while this one runs."""
+    if blocks_compute(work.axis) or work.phase == OPTIMIZER:
+        return False
+    is_sharding = work.op in (ALL_GATHER, REDUCE_SCATTER)
+    return is_sharding or (work.op == ALL_REDUCE and work.phase == BACKWARD)

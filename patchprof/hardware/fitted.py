@@ -22,6 +22,7 @@ from .curves import (
     NVLINK,
     OTHER,
     PCIE,
+    SERVER_NVLINK,
     UNALIGNED_CONVOLUTION,
     UNALIGNED_MATMUL,
     WITHOUT_TENSOR_CORES,
@@ -118,17 +119,34 @@ _KERNELS = {
     },
 }
 _LINKS = {
-    "A100 80GB SXM": {NVLINK: Link(8.1e-6, 8.6e-7, 0.76, 0.52)},
+    "A100 80GB SXM": {
+        NVLINK: Link(8.1e-6, 8.6e-7, 0.76, 0.52),
+        SERVER_NVLINK: Link(4.6e-6, 8.8e-8, 0.68, 0.66),
+    },
     "H100 SXM": {
         NVLINK: Link(4.9e-6, 7.6e-7, 0.84, 0.62),
+        SERVER_NVLINK: Link(4e-6, 6e-8, 0.77, 0.68),
         NETWORK: Link(1.8e-5, 2e-6, 0.73, 1.0),
     },
-    "H200 SXM": {NVLINK: Link(4.8e-6, 8.1e-7, 0.74, 0.65)},
-    "B200": {NVLINK: Link(7.8e-6, 1.2e-6, 0.73, 0.62)},
-    "B300": {NVLINK: Link(7.2e-6, 1.2e-6, 0.75, 0.61)},
-    "GB200": {NVLINK: Link(8.4e-6, 1.2e-6, 0.68, 0.63)},
+    "H200 SXM": {
+        NVLINK: Link(4.8e-6, 8.1e-7, 0.74, 0.65),
+        SERVER_NVLINK: Link(4.2e-6, 4.2e-8, 0.77, 0.7),
+    },
+    "B200": {
+        NVLINK: Link(7.8e-6, 1.2e-6, 0.73, 0.62),
+        SERVER_NVLINK: Link(6.4e-6, 5.5e-8, 0.77, 0.53),
+    },
+    "B300": {
+        NVLINK: Link(7.2e-6, 1.2e-6, 0.75, 0.61),
+        SERVER_NVLINK: Link(6.4e-6, 3.2e-8, 0.79, 0.52),
+    },
+    "GB200": {
+        NVLINK: Link(8.4e-6, 1.2e-6, 0.68, 0.63),
+        SERVER_NVLINK: Link(5e-6, 1e-8, 0.34, 0.79),
+    },
     "L40S": {PCIE: Link(4.2e-6, 1.1e-6, 0.46, 0.74)},
 }
+_ALL_LINKS = (*LINKS, SERVER_NVLINK)
 
 # The devices to take curves from, nearest first, by how a device's name starts. Cards whose tensor
 # cores are held to half rate come near their peak, like the GeForce ones. Others of the same chips
@@ -160,7 +178,7 @@ def curves_of(device: str) -> Curves | None:
     chain = device, *relatives, *_LAST_RESORT
     sources = {
         kind: next(name for name in chain if kind in table.get(name, ()))
-        for table, kinds in ((_KERNELS, KERNELS), (_LINKS, LINKS))
+        for table, kinds in ((_KERNELS, KERNELS), (_LINKS, _ALL_LINKS))
         for kind in kinds
     }
     matmul = _KERNELS[sources[MATMUL]][MATMUL]
@@ -172,7 +190,7 @@ def curves_of(device: str) -> Curves | None:
     if not device.startswith(_HALF_RATE):
         slow = kernels[UNALIGNED_MATMUL]._replace(compute=_UNALIGNED * matmul.compute)
         kernels[UNALIGNED_MATMUL] = slow
-    links = {kind: _LINKS[sources[kind]][kind] for kind in LINKS}
+    links = {kind: _LINKS[sources[kind]][kind] for kind in _ALL_LINKS}
     borrowed = {kind: source for kind, source in sources.items() if source != device}
     sustained = _SUSTAINED_SINCE_HOPPER if sources[MATMUL] in _SINCE_HOPPER else _SUSTAINED
     return Curves(kernels, links, sustained=sustained, borrowed=borrowed)

@@ -72,10 +72,17 @@ def _setup(profile: Measurements) -> str:
         asked.optimizer != "none" and asked.optimizer,
         asked.checkpointing and f"{asked.checkpointing} checkpointing",
         asked.compile and "small operators fused",
-        layout.shard,
+        asked.chunked_loss and "chunked loss",
+        asked.accumulation > 1 and f"{asked.accumulation:,} micro-batches in the update",
+        layout.shard_group and f"{layout.shard} in groups of {layout.shard_group}" or layout.shard,
         *(f"{AXES[axis].title} over {size}" for axis, size in layout.splits.items()),
+        layout.sequence_parallel and "sequence parallel",
+        layout.virtual_stages > 1 and f"{layout.virtual_stages} virtual stages a GPU",
     ]
     whose = f" The figures are for one of {layout.gpus:,} GPUs." if layout.gpus > 1 else ""
+    if peaks := [stage.peak_bytes for stage in profile.stages]:
+        fullest = len(peaks) - peaks[::-1].index(max(peaks))
+        whose += f" It has the fullest stage, {fullest} of {len(peaks)}. Times are the pipeline's."
     return f"Set-up: {', '.join(part for part in parts if part)}.{whose}"
 
 

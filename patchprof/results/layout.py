@@ -60,19 +60,19 @@ class Layout(NamedTuple):
         return self.dp * self.cp
 
     @property
-    def expert_tp(self) -> int:
-        """The ranks that split one expert: those of a tensor-parallel group that `ep` leaves."""
-        return self.tp // math.gcd(self.tp, self.ep)
+    def expert_copies(self) -> int:
+        return self.tp * self.copies // self.ep
 
     @property
-    def expert_copies(self) -> int:
-        return self.tp * self.copies // (self.ep * self.expert_tp)
+    def expert_shards(self) -> int:
+        """The ranks that FSDP shards an expert over: those in a group that hold the same one."""
+        in_a_group = self.tp * (self.shard_group or self.copies)
+        return math.gcd(max(in_a_group // self.ep, 1), self.expert_copies)
 
     def spacing(self, axis: str) -> int:
         """How many ranks apart two neighbours along an axis are."""
-        if axis == EP:
-            return self.expert_tp
-        return math.prod(getattr(self, inner) for inner in GRID[: GRID.index(axis)])
+        inside = GRID[: GRID.index(axis)] if axis in GRID else ()
+        return math.prod(getattr(self, inner) for inner in inside)
 
 
 class Stage(NamedTuple):

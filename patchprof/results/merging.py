@@ -21,6 +21,7 @@ _DESCRIPTIONS: dict[str, Any] = {
     "generation": Generation(),
     "own_extras": {},
     "own_setup": {},
+    "stages": (),
 }
 _UNLIKE = Note(
     "unlike_ranks", "these profiles differ in their set-up or input, and what differs is left out"

@@ -122,6 +122,12 @@ def is_made_up_index(one: Input) -> bool:
     return bool(one.value is ... and is_integer and not name.endswith(("input_ids", "mask")))
 
 
+def are_token_ids(one: Input) -> bool:
+    """A batch of sequences of whole numbers, as the first argument of a user's own model."""
+    dtype = one.value.dtype if isinstance(one.value, Tensor) else _dtype_of(one)
+    return len(one.shape) == 2 and dtype in (torch.int64, torch.int32)
+
+
 def _dtype_of(one: Input) -> torch.dtype | None:
     is_ids = (one.name or "").endswith(("_ids", "_mask", "_index"))
     return parse_dtype(one.dtype) if one.dtype else torch.int64 if is_ids else None

@@ -1,25 +1,26 @@
 """Building a model, and setting it up as a request asks."""
 
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import torch
 from torch.nn import Module
 
 from ..api.profiling import check_model
-from ..results.layout import DP
-from ..results.records import Note
+from ..results.records import Note, Shape
 from ..results.spelling import spelled
-from . import training
+from . import checkpointing, losses, training
 from .copying import copy_on
-from .errors import ImpossibleError, WeightlessError, blaming
+from .errors import ImpossibleError, WeightlessError, blaming, name_of
 from .families.factories import family_of
 from .families.family import Family, Source
 from .meta.values import KnownValues
 from .packing import quantize
+from .pipeline import ranks_of
 from .quantization.schemes import SCHEMES, Scheme
-from .request import SHORT_NAMES, Request
+from .request import FSDP, SHORT_NAMES, Request
+from .structure import Structure
 
 if TYPE_CHECKING:
     from .parallel.world import Meshes
@@ -31,9 +32,11 @@ class Built:
     precision: str
     quantized: str | None
     autocast: torch.dtype | None
-    notes: list[Note] = field(default_factory=list)
-    copies: torch.distributed.ProcessGroup | None = None  # the replicas with the same weights
-    needs_ddp: bool = False
+    structure: Structure
+    meshes: "Meshes | None"
+    notes: list[Note]
+    whole_shapes: dict[str, Shape]  # of the weights before they were split
+    head_gives_loss: bool = False
 
     @property
     def model(self) -> Module:
@@ -72,35 +75,30 @@ def set_up(
             notes += training.add_adapters(family, request.lora, request.lora_targets)
     if scheme and scheme.is_bitsandbytes and request.train:
         Module.float(model)  # as peft's prepare_model_for_kbit_training does
-    if request.checkpointing:
-        _enable_checkpointing(family, is_reentrant=request.checkpointing == "reentrant")
+    structure = Structure(family)
     notes += family.make_steps_alike() if request.train else []
     model.train(request.train)
     precision = request.precision or SHORT_NAMES.get(dtype, str(dtype).removeprefix("torch."))
-    built = Built(family, precision, scheme.name if scheme else None, request.mixed, notes)
+    shapes = {
+        name: tuple(w.shape) for name, w in model.named_parameters(remove_duplicate=False) if meshes
+    }
+    quantized = scheme.name if scheme else None
+    built = Built(family, precision, quantized, request.mixed, structure, meshes, notes, shapes)
     # Each rank packs its own part of a weight, and FSDP then shards what is packed.
     with values.paused() if values else nullcontext():
         if meshes:
             _split(built, request, meshes)
+        _choose_loss(built, request)
+        if request.checkpointing:
+            checkpointing.enable(structure, request.checkpointing)
         if scheme:
             unpacked = torch.float32 if scheme.runs_in_float32 else dtype
             built.notes += quantize(family, scheme, request.mixed or unpacked)
-        if meshes and request.layout.shard:
-            _join_replicas(built, request, meshes)
+        if meshes and request.engine == FSDP:
+            _shard(built, request, meshes)
     is_changed = request.train or request.lora or request.quantize or meshes or dtype != saved_dtype
     built.notes += family.checkpoint_notes(not is_changed)
     return built
-
-
-def _enable_checkpointing(family: Family, is_reentrant: bool) -> None:
-    name = type(family.model).__name__
-    with blaming(f"{name} refused checkpointing"):
-        has_switch = family.enable_checkpointing(is_reentrant)
-    if not has_switch:
-        raise ImpossibleError(
-            f"{name} has no switch for this kind of checkpointing; call torch.utils.checkpoint in"
-            " a factory of your own"
-        )
 
 
 def _scheme(
@@ -129,6 +127,8 @@ def _set_dtype(family: Family, request: Request, is_quantized: bool) -> torch.dt
     model, dtype = family.model, request.given_dtype
     if request.mixed and not (request.lora or is_quantized):
         dtype = torch.float32
+    elif request.has_master_copy:
+        dtype = request.precision_dtype
     elif is_quantized and not dtype:
         dtype = family.quantized_dtype()
     if dtype:
@@ -145,18 +145,38 @@ def _first_dtype(model: Module) -> torch.dtype:
 
 
 def _split(built: Built, request: Request, meshes: "Meshes") -> None:
-    from .parallel import SPLITTERS  # importing torch's engines takes a second
+    # Importing torch's engines takes a second.
+    from .parallel import expert_parallel, sequence_parallel, tensor_parallel
 
-    for axis, size in request.layout.splits.items():
-        with blaming(f"torch cannot split {type(built.model).__name__} with {spelled(axis, size)}"):
-            built.notes += SPLITTERS[axis](built.model, built.family.facts(), meshes.by_axis[axis])
+    layout, structure = request.layout, built.structure
+    if layout.pp > 1:
+        ranks_of([True for _ in structure.require_blocks("a pipeline")], layout)
+    with blaming(f"torch cannot split {name_of(built.model)} with {spelled('tp', layout.tp)}"):
+        if layout.sequence_parallel:
+            sequence_parallel.split(structure, meshes.tensor)
+        elif layout.tp > 1:
+            built.notes += tensor_parallel.split(structure, meshes.tensor_mesh, layout.ep == 1)
+    if layout.ep > 1:
+        same_tokens = None if layout.sequence_parallel else meshes.tensor
+        expert_parallel.split(structure, meshes.experts, same_tokens)
 
 
-def _join_replicas(built: Built, request: Request, meshes: "Meshes") -> None:
+def _choose_loss(built: Built, request: Request) -> None:
+    structure, vocabulary = built.structure, None
+    if request.chunked_loss and not structure.head:
+        raise ImpossibleError(
+            f"{name_of(built.model)} has no language-model head, so its loss cannot be chunked"
+        )
+    if built.meshes and request.layout.sequence_parallel:
+        vocabulary = built.meshes.tensor
+    if structure.head and (request.chunked_loss or vocabulary):
+        losses.move_into(structure.modules[structure.head], bool(request.chunked_loss), vocabulary)
+        built.head_gives_loss = True
+
+
+def _shard(built: Built, request: Request, meshes: "Meshes") -> None:
     from .parallel import data_parallel
 
-    built.copies, built.needs_ddp = meshes.copies, not data_parallel.uses_fsdp(request.layout)
-    if not built.needs_ddp:
-        with blaming(f"FSDP cannot shard {type(built.model).__name__}"):
-            data_parallel.shard(built.model, request.layout, request.mixed, meshes.by_axis[DP])
-        built.autocast = None  # FSDP converts the weights as it gathers them
+    with blaming(f"FSDP cannot shard {name_of(built.model)}"):
+        data_parallel.shard(built.structure, request.layout, request.mixed, meshes)
+    built.autocast = None  # FSDP converts the weights as it gathers them

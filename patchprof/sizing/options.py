@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     import torch
     from torch.nn import Module
 
+OPTIMIZER_NAMES = "adamw, adamw-fused, adamw-8bit, adam, adafactor, sgd, momentum or none"
 Progress = Callable[[str], None]
 _Value = TypeVar("_Value")
 _Options = TypeVar("_Options")
@@ -55,15 +56,14 @@ class ModelOptions:
         None, "the weights' type, such as bfloat16 (default: the model's own)"
     )
     precision: str | None = option(
-        None, "bf16-mixed or fp16-mixed, with float32 master weights; or pure bf16, fp16 or fp32"
+        None,
+        "bf16-mixed, fp16-mixed or fp8-mixed, with float32 weights; bf16-master, with float32"
+        " gradients and a float32 copy in the optimizer; or pure bf16, fp16 or fp32",
     )
     quantize: str | None = option(
         None, "nf4, int8, fp8 or mxfp4 weights; none ignores the config's", metavar="FORMAT"
     )
-    optimizer: str = option(
-        "adamw",
-        "adamw (the default), adamw-fused, adamw-8bit, adam, adafactor, sgd, momentum or none",
-    )
+    optimizer: str = option("adamw", f"{OPTIMIZER_NAMES} (default: adamw)")
     lora: int | None = number("train only adapters of this rank (needs peft)", "RANK")
     lora_targets: Sequence[str] | None = option(
         None,
@@ -73,26 +73,37 @@ class ModelOptions:
     )
     compile: bool = switch("take small operators as fused, by torch.compile or by hand")
     decode: bool = switch("a prefill of --seq tokens, then one decode step")
-    gpus: int | None = number("size one rank of this many (default: --tp)")
+    gpus: int | None = number("size one rank of this many (default: as many as one replica needs)")
     shard: str | None = option(
         None, "how ranks share the training: ddp, zero1, zero2, or fsdp (also zero3)"
     )
+    shard_group: int | None = number("shard within groups of this many replicas (hybrid FSDP)")
     tp: int | None = number("split each layer over this many GPUs, by the model's own plan")
+    sequence_parallel: bool = switch("with --tp, also split the norms, the vocabulary and the loss")
+    cp: int | None = number("split each sequence over this many GPUs (context parallelism)")
+    pp: int | None = number("split the blocks into this many pipeline stages")
+    virtual_stages: int | None = number("with --pp, interleave this many runs of blocks on a GPU")
+    ep: int | None = number("deal a mixture's experts out to this many of the GPUs")
+    batch: int | None = number("the samples in one forward pass of a replica (default: 1)")
+    accumulation: int | None = number("the micro-batches in one update (default: 1)")
+    global_batch: int | None = number("the samples in one update, on all the GPUs together")
+    checkpointing: bool | str | None = option(
+        None,
+        "recompute each block's activations in backward; selective keeps the costly ones",
+        nargs="?",
+        const=True,
+        metavar="full|selective|reentrant|none",
+    )
+    chunked_loss: bool | None = option(
+        None, "work out a language model's logits and loss in pieces", action="store_true"
+    )
     trust_remote_code: bool = switch("let a hub model's own code run")
     progress: Progress = _silently
 
 
 @dataclass(frozen=True, kw_only=True)
 class SizeOptions(ModelOptions):
-    batch: int | None = number("the batch size (default: 1)")
     train: bool = switch("a training step: forward, backward and optimizer")
-    checkpointing: bool | str = option(
-        False,
-        "recompute each block's activations in backward",
-        nargs="?",
-        const=True,
-        metavar="reentrant",
-    )
     device: str | None = option(None, "run for real on this torch device, and time it")
     repeat: int | None = number(
         "with --device, how many runs to time (default: up to 10, in about 5 s)"

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from ..results import names
-from ..results.layout import AXES, DP, SHARDINGS, Layout
+from ..results.layout import AXES, DP, GRID, SHARDINGS, TP, Layout
 from ..results.setup import DECODE, FORWARD_PASS, PREFILL, TRAIN
 from ..results.spelling import spelled
 from .errors import ImpossibleError
@@ -22,7 +22,14 @@ SHORT_NAMES = {
     torch.float16: "fp16",
     torch.bfloat16: "bf16",
 }
-_PRECISIONS = ("bf16-mixed", "fp16-mixed", "bf16", "fp16", "fp32")
+MASTER, FP8 = "bf16-master", "fp8-mixed"
+_PRECISIONS = ("bf16-mixed", "fp16-mixed", FP8, MASTER, "bf16", "fp16", "fp32")
+_CHECKPOINTING: dict[str, bool | str] = {
+    **{"none": False, "false": False, "full": True, "true": True},
+    **{style: style for style in ("selective", "reentrant")},
+}
+# What joins the replicas and holds the gradients: torch's two engines, or buffers like Megatron's
+DDP, FSDP, BUFFERS = "DDP", "FSDP", "buffers"
 # Lightning's and DeepSpeed's spellings
 _SYNONYMS = {
     "16-mixed": "fp16-mixed",
@@ -34,36 +41,85 @@ _SYNONYMS = {
     "fsdp2": "fsdp",
     **{f"zero-{stage}": name for stage, name in enumerate(SHARDINGS)},
 }
-_OUT_OF_SCOPE = {"pipeline": "pp", "context": "cp", "expert": "ep"}
-_SPLITTING = ["tp"]  # each is an option of that name
+_SPLITTING = [axis for axis in GRID if axis != DP]  # each is an option of that name
+_COUNTS = (
+    *("batch", "seq", "lora", "repeat", "gpus", "layers", "accumulation", "global_batch"),
+    *("shard_group", "virtual_stages", "ep", *_SPLITTING),
+)
+_LIMITS = {"seq": MOST_SEQ, "batch": MOST_BATCH, "accumulation": MOST_BATCH}
+_FOR_TRAINING = (
+    *("checkpointing", "accumulation", "global_batch", "chunked_loss", "sequence_parallel"),
+    *("cp", "pp"),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Request(SizeOptions):
-    """The options of `size`, each choice in one spelling, and two short cuts for the planner."""
+    """The options of `size`, each choice in one spelling, and short cuts for the planner."""
 
     layers: int | None = None  # build only this many of the model's layers
     prefill: bool = False  # build the cache, and give logits for the last position only
+    passes_only: bool = False  # let each gradient go as soon as it is made, and step nothing
 
     def __post_init__(self) -> None:
-        for name in ("batch", "seq", "lora", "repeat", "gpus", "layers", *_SPLITTING):
+        for name in _COUNTS:
             number = getattr(self, name)
             if number is not None and (type(number) is not int or number < 1):
                 raise ValueError(f"{spelled(name)} takes a whole number from 1 up, not {number!r}")
-        for name, most in (("seq", MOST_SEQ), ("batch", MOST_BATCH)):
+        for name, most in _LIMITS.items():
             if (getattr(self, name) or 0) > most:
                 raise ValueError(f"the limit for {spelled(name)} is {most:,}")
-        _refuse_other_parallelism(self.shard)
+        _refuse_an_axis(self.shard)
+        style = _choice("checkpointing", self.checkpointing or "none", tuple(_CHECKPOINTING))
         vars(self).update(
             precision=_choice("precision", self.precision, _PRECISIONS),
             quantize=_choice("quantization", self.quantize, (*SCHEMES, "none")),
             optimizer=_choice("optimizer", str(self.optimizer), tuple(OPTIMIZERS)),
             shard=_choice("sharding", self.shard, SHARDINGS),
+            checkpointing=_CHECKPOINTING[str(style)],
         )
+        self._check_training()
         self._check_combinations()
-        if (self.gpus or 0) % math.prod(self._splits.values()):
-            given = " times ".join(spelled(axis, n) for axis, n in self._splits.items() if n > 1)
-            raise ImpossibleError(f"{given} does not divide the {self.gpus} GPUs")
+        self._check_layout()
+
+    def _check_training(self) -> None:
+        asked = [name for name in _FOR_TRAINING if _is_set(getattr(self, name))]
+        asked += [f"the precision {self.precision}"] * (self.precision in (MASTER, FP8))
+        if asked and not self.train:
+            name = spelled(asked[0]) if asked[0] in _FOR_TRAINING[1:] else asked[0]
+            raise ValueError(f"{name} only matters to training; add {spelled('train', True)}")
+
+    def _check_layout(self) -> None:
+        layout, group = self.layout, self.shard_group or 1
+        splits = " times ".join(spelled(axis, n) for axis, n in self._splits.items() if n > 1)
+        samples = (self.batch or 1) * layout.dp
+        for is_wrong, problem in (
+            (
+                (self.gpus or 0) % math.prod(self._splits.values()),
+                f"{splits} does not divide the {self.gpus} GPUs",
+            ),
+            (
+                layout.gpus // layout.pp % layout.ep,
+                f"{spelled('ep', layout.ep)} does not divide the {layout.gpus // layout.pp} GPUs"
+                + " of a stage" * (layout.pp > 1),
+            ),
+            (
+                layout.copies % group,
+                f"{spelled('shard_group', group)} does not divide the {layout.copies} replicas",
+            ),
+            (
+                self.global_batch and self.global_batch != samples * self.micro_batches,
+                f"{spelled('global_batch', self.global_batch)} cannot be made of"
+                f" {self.accumulation or 'whole'} micro-batches of {self.batch or 1} on each of {layout.dp} replicas",
+            ),
+            (
+                layout.virtual_stages > 1 and self.micro_batches % layout.pp,
+                f"an interleaved pipeline takes its micro-batches in rounds of {layout.pp}, and"
+                f" there are {self.micro_batches}",
+            ),
+        ):
+            if is_wrong:
+                raise ImpossibleError(problem)
 
     def _check_combinations(self) -> None:
         is_real = self.device is not None and str(self.device) != "meta"
@@ -72,7 +128,7 @@ class Request(SizeOptions):
             self.weight_dtype,
             self.layout.gpus,
         )
-        is_pure = self.precision is not None and not self.mixed
+        is_pure = self.precision is not None and not self._is_mixed
         train, device = spelled("train", True), spelled("device")
         for is_wrong, problem in (
             (
@@ -80,12 +136,20 @@ class Request(SizeOptions):
                 f"choose either {train} or {spelled('decode', True)}",
             ),
             (
-                self.checkpointing and not self.train,
-                f"checkpointing only matters to training; add {train}",
+                self.sequence_parallel and not self.tp,
+                f"the sequence is split over tensor-parallel ranks; add {spelled('tp')}",
             ),
             (
-                self.checkpointing not in (False, True, "reentrant"),
-                "write " + " or ".join(spelled("checkpointing", on) for on in (True, "reentrant")),
+                _is_set(self.virtual_stages) and not _is_set(self.pp),
+                f"only a pipeline has virtual stages; add {spelled('pp')}",
+            ),
+            (
+                self.shard_group and self.shard not in ("zero2", "fsdp"),
+                f"only zero2 and fsdp shard within groups; add {spelled('shard', 'fsdp')}",
+            ),
+            (
+                is_real and self.precision == FP8,
+                f"FP8 training is sized without weights; drop {device}",
             ),
             (
                 self.lora_targets and not self.lora,
@@ -104,7 +168,7 @@ class Request(SizeOptions):
                 f"the precision {self.precision} and the dtype {dtype} disagree; give one",
             ),
             (
-                self.shard and not self.gpus,
+                self.shard and not self.gpus and gpus == 1,
                 f"say how many GPUs to shard over, with {spelled('gpus')}",
             ),
             (gpus > MOST_GPUS, f"the limit is {MOST_GPUS:,} GPUs"),
@@ -127,11 +191,45 @@ class Request(SizeOptions):
 
     @property
     def layout(self) -> Layout:
-        replicas = max((self.gpus or 1) // math.prod(self._splits.values()), 1)
-        are_joined = replicas > 1 and (self.train or self.shard == "fsdp")
-        return Layout(
-            **self._splits, dp=replicas, shard=(self.shard or "ddp") if are_joined else None
+        replica = Layout(**self._splits, ep=self.ep or 1, virtual_stages=self.virtual_stages or 1)
+        gpus = self.gpus or replica.pp * math.lcm(replica.tp * replica.cp, replica.ep)
+        layout = replica._replace(dp=max(gpus // replica.gpus, 1))
+        are_joined = layout.copies > 1 and (self.train or self.shard == "fsdp")
+        return layout._replace(
+            shard=(self.shard or "ddp") if are_joined else None,
+            sequence_parallel=self.sequence_parallel and layout.tp > 1,
+            shard_group=self.shard_group if self.shard_group != layout.copies else None,
         )
+
+    @property
+    def micro_batches(self) -> int:
+        at_once = (self.batch or 1) * self.layout.dp
+        return self.accumulation or max((self.global_batch or 0) // at_once, 1)
+
+    @property
+    def engine(self) -> str | None:
+        """In a pipeline, FSDP gathers the weights and reduces the gradients only once an update."""
+        layout = self.layout
+        if layout.pp > 1:
+            return BUFFERS
+        if layout.shard in ("zero2", "fsdp"):
+            return FSDP
+        is_plain_tp = [*layout.splits] == [TP] and not layout.sequence_parallel
+        if self.precision != MASTER and not layout.splits:
+            return layout.shard and DDP
+        if self.precision != MASTER and is_plain_tp and self.micro_batches == 1:
+            return layout.shard and FSDP  # in shards of one, since DDP takes no split weights
+        return BUFFERS if self.train else None
+
+    @property
+    def has_master_copy(self) -> bool:
+        """Whether the weights are 16-bit, and the optimizer steps a float32 copy of them."""
+        is_fsdp = self.layout.shard in ("zero2", "fsdp")
+        return self.engine == BUFFERS and (self._is_mixed and is_fsdp or self.precision == MASTER)
+
+    @property
+    def _is_mixed(self) -> bool:
+        return str(self.precision).endswith(("-mixed", "-master"))
 
     @property
     def task(self) -> str:
@@ -153,7 +251,8 @@ class Request(SizeOptions):
 
     @property
     def precision_dtype(self) -> torch.dtype | None:
-        return parse_dtype(self.precision.removesuffix("-mixed")) if self.precision else None
+        name = self.precision and self.precision.partition("-")[0].replace("fp8", "bf16")
+        return parse_dtype(name) if name else None
 
     @property
     def given_dtype(self) -> torch.dtype | None:
@@ -162,8 +261,8 @@ class Request(SizeOptions):
 
     @property
     def mixed(self) -> torch.dtype | None:
-        """The type that matmuls and convolutions run in, if the precision is mixed."""
-        return self.precision_dtype if str(self.precision).endswith("-mixed") else None
+        """The type that matmuls and convolutions run in, if the weights are kept in float32."""
+        return self.precision_dtype if self._is_mixed and not self.has_master_copy else None
 
 
 def parse_dtype(given: str | torch.dtype) -> torch.dtype:
@@ -179,10 +278,13 @@ def _choice(what: str, given: object, known: tuple[str, ...]) -> str | None:
     return names.check(what, _SYNONYMS[name] if _SYNONYMS.get(name) in known else name, known)
 
 
-def _refuse_other_parallelism(shard: object) -> None:
+def _is_set(option: object) -> bool:
+    """A count of 1 asks for nothing."""
+    return option is True or option not in (None, False, 1)
+
+
+def _refuse_an_axis(shard: object) -> None:
     name = str(shard).lower()
-    for kind, short in _OUT_OF_SCOPE.items():
-        if name == short or name.startswith(kind):
-            raise ValueError(
-                f"{kind} parallelism is out of scope; sizing has {', '.join(SHARDINGS)} and tp"
-            )
+    for axis, (title, *_) in AXES.items():
+        if axis != DP and (name == axis or name.startswith(title.split()[0])):
+            raise ValueError(f"{title}ism is no sharding; give its size with {spelled(axis)}")

@@ -17,7 +17,7 @@ from ..results.measurements import with_notes
 from ..results.records import INPUT_NOTE, SIZING, Note
 from ..results.setup import ModelFacts, ModelInput
 from ..results.spelling import either, spelled
-from . import arguments, budget, findings
+from . import arguments, budget, findings, pipeline
 from .building import build, set_up
 from .errors import ImpossibleError, NeedsValuesError, WeightlessError, blaming, name_of
 from .families import factories, specs
@@ -45,8 +45,9 @@ def size(model: str | Module, options: SizeOptions) -> Profile:
     `model` is a spec such as ``"hf:FOLDER"``, or a module, which is copied and left as it is. It
     runs without weights unless a `device` is given. `inputs` are shapes, or real arguments as a
     tensor, a tuple or a mapping. With several `gpus` the profile is the first one's, and `batch`
-    is one replica's. The other arguments are the flags of ``patchprof model``. `progress` is
-    called with the name of each stage.
+    is one replica's. In a pipeline it is that of the stage with the highest peak. The other
+    arguments are the flags of ``patchprof model``. `progress` is called with the name of each
+    stage of the work.
     """
     return run(model, Request(**values_of(options, SizeOptions)))
 
@@ -121,12 +122,16 @@ class _Job:
             with torch.no_grad(), blaming(_failure(family.model, given)):
                 args, kwargs = arguments.make(inputs, family, device, values, request.given_dtype)
                 result = Workload(built, request, device).measure(args, kwargs)
+        result = findings.with_whole_shapes(result, built)
         subject = "this is one decode step after a prefill of" if request.decode else "the input is"
         notes = [Note(INPUT_NOTE, f"{subject} {given}"), *notes, *family.input_notes(inputs)]
         notes += built.notes + ([] if request.decode else family.idle_notes(result))
         notes += values.notes.values() if values else ()
         result = replace(result, input=given, asked=findings.setup_of(built, request))
-        notes += family.work_notes(result)
+        notes += family.work_notes(result) + findings.assumptions(request)
+        if request.layout.pp > 1:
+            blocks = built.structure.blocks
+            result = pipeline.fullest_stage(result, blocks, request.layout, request.micro_batches)
         return replace(
             result,
             kind=SIZING,

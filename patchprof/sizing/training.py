@@ -2,10 +2,12 @@
 
 import re
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch.distributed import ProcessGroup
 from torch.nn import Module, MultiheadAttention
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from ..compat.libraries import require
@@ -53,19 +55,29 @@ def _in_attention(family: Family) -> list[str]:
 
 
 class Trainer:
-    """The usual loop: the model's output stays alive until the optimizer has stepped."""
+    """The usual loop: the model's output stays alive until the optimizer has stepped.
 
-    def __init__(self, model: Module, forward: Callable[[Module], object]) -> None:
+    Without `keeps_output`, only the loss does, as in a pipeline.
+    """
+
+    def __init__(
+        self,
+        model: Module,
+        forward: Callable[[Module], object],
+        keeps_output: bool,
+        setting: Callable[[], AbstractContextManager[object]] = nullcontext,
+    ) -> None:
         self.runner, self._forward = model, forward
-        self._weights = [weight for weight in model.parameters() if weight.requires_grad]
-        self._optimizer: Optimizer | None = None
-        if not self._weights:
+        self._keeps_output, self._setting = keeps_output, setting
+        self.weights = [weight for weight in model.parameters() if weight.requires_grad]
+        self.optimizer: Optimizer | None = None
+        if not self.weights:
             raise ImpossibleError(f"{name_of(model)} has no trainable parameters")
 
     @property
     def has_unused_weights(self) -> bool:
         """Whether the last step left any without a gradient."""
-        return any(weight.grad is None for weight in self._weights)
+        return any(weight.grad is None for weight in self.weights)
 
     def replicate(self, group: ProcessGroup) -> None:
         """DDP must be told of unused weights. It sorts its buckets again after its first step."""
@@ -79,22 +91,45 @@ class Trainer:
         self, optimizer: str, shard_over: ProcessGroup | None, is_quick: bool = False
     ) -> None:
         """Make the optimizer's state. `is_quick`: run no model, and take every weight as used."""
-        self._optimizer = make_optimizer(optimizer, self._weights, shard_over)
+        self.optimizer = make_optimizer(optimizer, self.weights, shard_over)
         if not is_quick:
             self.step()
-        elif self._optimizer:
-            for weight in self._weights:
+        elif self.optimizer:
+            for weight in self.weights:
                 weight.grad = torch.empty_like(weight)
-            self._optimizer.step()
+            self.optimizer.step()
         self.runner.zero_grad()
 
-    def step(self) -> None:
+    def drop_gradients(self) -> None:
+        for weight in self.weights:
+            weight.register_post_accumulate_grad_hook(lambda done: setattr(done, "grad", None))
+
+    def step(self, micro_batches: int = 1) -> None:
         self.runner.zero_grad()
-        with torch.enable_grad():
+        for _ in range(micro_batches - 1):
+            self.accumulate()
+        self.finish()
+
+    def accumulate(self) -> None:
+        """A micro-batch that is not the last, whose gradients DDP does not reduce."""
+        is_ddp = isinstance(self.runner, DistributedDataParallel)
+        with self.runner.no_sync() if is_ddp else nullcontext():  # type: ignore[operator]
+            self._passes()
+
+    def finish(self) -> None:
+        """The last micro-batch, and the optimizer's step."""
+        output = self._passes()
+        if self.optimizer:
+            self.optimizer.step()
+        del output
+
+    def _passes(self) -> object:
+        with torch.enable_grad(), self._setting():
             output = self._forward(self.runner)
-            _loss(output).backward()
-        if self._optimizer:
-            self._optimizer.step()
+            loss = _loss(output)
+            output = output if self._keeps_output else None
+            loss.backward()
+        return output
 
 
 def _loss(output: object) -> torch.Tensor:

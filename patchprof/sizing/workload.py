@@ -2,25 +2,34 @@
 
 import copy
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
+from torch import Tensor
 from torch.nn import Module
 from torch.nn.parameter import is_lazy
 
 from ..api.profiling import recording
 from ..api.result import Profile
 from ..capture import MemoryTracker, Recorder, is_profiling
+from ..results.layout import Layout
 from ..results.measurements import with_notes
 from ..results.records import Note
 from ..results.setup import Generation
+from ..rules.tensors import tensors_in
 from ..timing.benchmark import benchmark, runs_to_time
-from . import training
+from . import training, updates
+from .buffers import BufferedOptimizer
 from .building import Built
+from .errors import ImpossibleError
 from .families.family import Arguments
 from .fusion.tracker import FusingTracker
 from .meta.autocast import autocast
-from .request import Request
+from .meta.meta_kernels import map_tensors
+from .parallel.context_parallel import attending_over
+from .request import BUFFERS, DDP, FP8, Request
 
 Step = Callable[[], object]
 
@@ -41,20 +50,67 @@ class Workload:
             return self._generation(kwargs)
         if not request.train:
             return self._repeatable(lambda: self._call(model, args, kwargs))
-        return self._training(training.Trainer(model, lambda run: self._call(run, args, kwargs)))
+        return self._training(args, kwargs)
 
-    def _training(self, trainer: training.Trainer) -> Profile:
-        built, optimizer = self.built, self.request.optimizer
-        shard_over = built.copies if self.request.layout.shard == "zero1" else None
-        if built.needs_ddp and built.copies:
-            trainer.replicate(built.copies)
-        elif self.device.type == "meta" and not any(map(is_lazy, built.model.parameters())):
-            trainer.warm_up(optimizer, shard_over, is_quick=True)
-            result = self._counted(trainer.step)
+    def _training(self, args: list[object], kwargs: Arguments) -> Profile:
+        built, request, layout = self.built, self.request, self.request.layout
+        if built.head_gives_loss:
+            kwargs.pop("labels", None)
+        setting: Callable[[], AbstractContextManager[object]] = nullcontext
+        if layout.cp > 1 or layout.sequence_parallel:
+            args, kwargs = _share_of_sequence(args, kwargs, layout)
+        if built.meshes and layout.cp > 1:
+            setting = partial(attending_over, built.meshes.context)
+        is_plain = request.engine != BUFFERS and not request.passes_only
+        call = partial(self._call, args=args, kwargs=kwargs)
+        result = self._trained(training.Trainer(built.model, call, is_plain, setting))
+        return updates.in_fp8(result, built.structure) if request.precision == FP8 else result
+
+    def _trained(self, trainer: training.Trainer) -> Profile:
+        request, meshes = self.request, self.built.meshes
+        copies = meshes and meshes.replicas.group
+        shard_over = copies if request.layout.shard == "zero1" else None
+        is_lazy_model = any(map(is_lazy, trainer.weights))
+        if is_lazy_model:
+            trainer.step()
+        if request.passes_only:
+            trainer.drop_gradients()
+        elif request.engine == BUFFERS:
+            trainer.optimizer = self._buffered(trainer.weights)
+        elif request.engine == DDP and copies:
+            trainer.replicate(copies)
+            trainer.warm_up(request.optimizer, shard_over)
+        elif self.device.type == "meta" and not is_lazy_model:
+            trainer.warm_up(request.optimizer, shard_over, is_quick=True)
+            result = self._update(trainer)
             if not trainer.has_unused_weights:  # which would have no state in a real run
                 return result
-        trainer.warm_up(optimizer, shard_over)
-        return self._repeatable(trainer.step)
+            trainer.warm_up(request.optimizer, shard_over)
+        else:
+            trainer.warm_up(request.optimizer, shard_over)
+        return self._update(trainer)
+
+    def _buffered(self, weights: list[Tensor]) -> BufferedOptimizer:
+        request, meshes, structure = self.request, self.built.meshes, self.built.structure
+        copies = dict.fromkeys(weights, meshes and meshes.replicas.group)
+        for name in structure.experts:
+            trained = (w for w in structure.modules[name].parameters() if w.requires_grad)
+            copies |= dict.fromkeys(trained, meshes and meshes.expert_replicas.group)
+        is_sharded = request.layout.shard not in (None, "ddp")
+        return BufferedOptimizer(request.optimizer, copies, request.has_master_copy, is_sharded)
+
+    def _update(self, trainer: training.Trainer) -> Profile:
+        """Without weights, only the micro-batches that differ are run."""
+        count, engine = self.request.micro_batches, self.request.engine
+        if count == 1 or self.device.type != "meta":
+            return self._repeatable(partial(trainer.step, count))
+        trainer.runner.zero_grad()
+        # The first makes the gradients, unless they have buffers. Under DDP, the last reduces them.
+        earlier = [] if engine == BUFFERS else [(self._counted(trainer.accumulate), 1)]
+        if engine == DDP and count > 2:
+            earlier.append((self._counted(trainer.accumulate), count - 2))
+        left = count - sum(times for _, times in earlier)
+        return updates.accumulated(self._counted(trainer.finish), left, earlier)
 
     @property
     def _is_benchmarked(self) -> bool:
@@ -115,6 +171,22 @@ class Workload:
         alone = self._counted(lambda: self._call(model, [], call))  # the copies held the old cache
         peaks = "peak_bytes", "peak_bytes_by_device", "allocator_peak_bytes"
         return replace(timed, **{name: getattr(alone, name) for name in peaks})
+
+
+def _share_of_sequence(
+    args: list[object], kwargs: Arguments, layout: Layout
+) -> tuple[list[object], Arguments]:
+    """A context-parallel rank's. The sequence is the second dimension of the first input."""
+    first = next(tensors_in((args, kwargs)))
+    length = first.shape[1] if first.dim() > 1 else 1
+    if length % (ranks := layout.cp * (layout.tp if layout.sequence_parallel else 1)):
+        raise ImpossibleError(f"a sequence of {length:,} cannot be split evenly over {ranks} GPUs")
+
+    def share(tensor: Tensor) -> Tensor:
+        is_sequence = tensor.shape[1:2] == (length,)
+        return tensor[:, : length // layout.cp].contiguous() if is_sequence else tensor
+
+    return map_tensors(share, (args, kwargs))
 
 
 def _copies(value: Arguments, count: int) -> Iterator[Arguments]:

@@ -1,6 +1,5 @@
 """Splitting a model's layers over ranks by its own plan, with torch's tensor-parallel styles."""
 
-import re
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -18,78 +17,44 @@ from torch.distributed.tensor.parallel import (
 from ... import compat
 from ...compat import distributed
 from ...results.records import LEFT_WHOLE_NOTE, Note
-from ...results.setup import ModelFacts
-from ...results.spelling import spelled
 from ...rules.tensors import tensors_in
 from ..errors import ImpossibleError
+from ..structure import COLUMNS, GATHERED, ROWS, SCATTERED, Structure, is_within
 
-_GATHERED = partial(ColwiseParallel, output_layouts=Replicate())
-_SCATTERED = partial(RowwiseParallel, input_layouts=Replicate())
-# By the names in transformers' plans
 _STYLES: dict[str, Callable[[], ParallelStyle]] = {
-    **dict.fromkeys(("colwise", "packed_colwise", "unit_colwise"), ColwiseParallel),
-    **dict.fromkeys(("rowwise", "packed_rowwise", "unit_rowwise"), RowwiseParallel),
-    **dict.fromkeys(("colwise_gather_output", "colwise_rep", "embedding_colwise"), _GATHERED),
-    **dict.fromkeys(("rowwise_split_input", "rowwise_rep", "embedding_rowwise"), _SCATTERED),
+    COLUMNS: ColwiseParallel,
+    ROWS: RowwiseParallel,
+    GATHERED: partial(ColwiseParallel, output_layouts=Replicate()),
+    SCATTERED: partial(RowwiseParallel, input_layouts=Replicate()),
 }
 _SUMMED = ("moe_tp_experts", "all_reduce")  # each rank gives a part of the module's output
 _MOST_LEFT_WHOLE = 0.2  # of a rank's weights, before the report says so
 
 
-def split(model: nn.Module, facts: ModelFacts, mesh: DeviceMesh) -> list[Note]:
-    """Returns notes for the report."""
-    plan = _plan_of(model)
-    _check(model, facts, plan, mesh.size())
-    modules, weights = dict(model.named_modules()), dict(model.named_parameters())
+def split(structure: Structure, mesh: DeviceMesh, with_experts: bool) -> list[Note]:
+    """Returns notes for the report. Without `with_experts`, another axis splits those."""
+    structure.check_tensor_parallel(mesh.size())
+    model, modules, styles = structure.model, structure.modules, structure.styles
     holders = _holders(model)
-    for name, style in plan.items():
-        if name in weights and style in _STYLES:
+    for name, style in structure.tensor_plan.items():
+        if not with_experts and is_within(name, structure.experts):
+            continue
+        if name in styles and name not in modules:
             owner, _, own_name = name.rpartition(".")
             _split_weight(modules[owner], own_name, style, mesh)
-        elif style in _STYLES:
-            _split_layer(modules[name], _STYLES[style], mesh)
+        elif name in styles:
+            _split_layer(modules[name], _STYLES[styles[name]], mesh)
         elif style in _SUMMED:
             _sum_outputs(modules[name], mesh)
         elif style == "replicated_with_grad_allreduce":
             for weight in modules[name].parameters():
                 if weight.requires_grad:
-                    weight.register_hook(partial(distributed.all_reduce, mesh=mesh))
+                    weight.register_hook(partial(distributed.all_reduce, group=mesh.get_group()))
     for (first, first_name), *others in holders:  # splitting makes new weights, which are untied
         for module, name in others:
             if isinstance(getattr(first, first_name), DTensor):
                 setattr(module, name, getattr(first, first_name))
-    return _notes(model)
-
-
-def _plan_of(model: nn.Module) -> dict[str, str]:
-    """The style of each module and weight that the model's plan names."""
-    patterns = getattr(model, "tp_plan", None) or {}
-    names = [name for name, _ in (*model.named_modules(), *model.named_parameters())]
-    styles = {name: patterns.get(re.sub(r"(?<=\.)\d+(?=\.|$)", "*", name)) for name in names}
-    return {name: style for name, style in styles.items() if style}
-
-
-def _check(model: nn.Module, facts: ModelFacts, plan: dict[str, str], ranks: int) -> None:
-    kind, tp = type(model).__name__, spelled("tp", ranks)
-    if not any(style in _STYLES and re.search(r"\.\d+\.", name) for name, style in plan.items()):
-        raise ImpossibleError(f"{kind} has no tensor-parallel plan for its layers, so tp must be 1")
-    splits_heads = any(
-        style == "colwise" and re.search(r"att(n|ention)", name) for name, style in plan.items()
-    )
-    for heads, what in ((facts.heads, "attention heads"), (facts.kv_heads, "key and value heads")):
-        if splits_heads and heads and heads % ranks:
-            raise ImpossibleError(f"{tp} does not divide the {heads} {what} of {kind}")
-    for name, style in plan.items():
-        width = getattr(_module_or_none(model, name), "out_features", ranks)
-        if style == "colwise" and width % ranks:
-            raise ImpossibleError(f"{tp} does not divide the {width} outputs of {name}")
-
-
-def _module_or_none(model: nn.Module, name: str) -> nn.Module | None:
-    try:
-        return model.get_submodule(name)
-    except AttributeError:  # it is a weight
-        return None
+    return _notes(model) if with_experts else []
 
 
 def _holders(model: nn.Module) -> list[list[tuple[nn.Module, str]]]:

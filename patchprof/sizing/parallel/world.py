@@ -14,16 +14,27 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from ... import compat
 from ...capture import Site, Swap
 from ...compat import distributed
-from ...results.layout import DP, Layout
+from ...results.layout import CP, DP, EP, PP, TP, Layout
 
 _COPIES, _SHARDS = "copies", "shards"  # FSDP takes the data axis as these two dimensions
+
+
+class Replicas(NamedTuple):
+    """The ranks that work with the same weights."""
+
+    group: dist.ProcessGroup
+    mesh: DeviceMesh  # the same ranks, as FSDP takes them
 
 
 class Meshes(NamedTuple):
     """The first rank's groups."""
 
-    by_axis: dict[str, DeviceMesh]  # for the data axis, the mesh that FSDP takes
-    copies: dist.ProcessGroup  # the replicas that hold the same weights
+    tensor_mesh: DeviceMesh
+    tensor: dist.ProcessGroup
+    context: dist.ProcessGroup
+    experts: dist.ProcessGroup
+    replicas: Replicas
+    expert_replicas: Replicas
 
 
 @contextmanager
@@ -41,19 +52,44 @@ def fake_world(layout: Layout) -> Iterator[Meshes]:
 
 
 def _meshes(layout: Layout) -> Meshes:
-    """Each group is marked with its axis, which its collectives then record."""
     is_sharded = layout.shard in ("zero2", "fsdp")
-    sizes = {_COPIES: 1 if is_sharded else layout.dp, _SHARDS: layout.dp if is_sharded else 1}
-    inner = {axis: size for axis, size in reversed(layout.sizes.items()) if axis != DP}
-    shape = (*sizes.values(), *inner.values())
+    shards = (layout.shard_group or layout.copies) if is_sharded else 1
+    replicas, tensor = _grid(layout, shards, TP)
+    expert_replicas = replicas
+    if layout.sequence_parallel or layout.ep > 1:
+        expert_replicas, _ = _grid(layout, layout.expert_shards if is_sharded else 1, EP)
+    return Meshes(
+        tensor_mesh=tensor,
+        tensor=_group(TP, layout.tp, layout.spacing(TP)),
+        context=_group(CP, layout.cp, layout.spacing(CP)),
+        experts=_group(EP, layout.ep, layout.spacing(EP)),
+        replicas=replicas,
+        expert_replicas=expert_replicas,
+    )
+
+
+def _grid(layout: Layout, shards: int, inner: str) -> tuple[Replicas, DeviceMesh]:
+    """A stage's ranks, split along the axis `inner`. Returns the replicas, and that axis's mesh."""
+    width = layout.sizes[inner]
+    copies = layout.gpus // (layout.pp * width)
+    sizes = {PP: layout.pp, _COPIES: copies // shards, _SHARDS: shards, inner: width}
+    shape = tuple(sizes.values())
     # DTensor's caches outlive a sizing, and take two meshes with the same names for one.
-    names = {dimension: f"{dimension} of {shape}" for dimension in (*sizes, *inner)}
+    names = {dimension: f"{dimension} of {shape} by {inner}" for dimension in sizes}
     mesh = init_device_mesh("meta", shape, mesh_dim_names=tuple(names.values()))
-    for dimension, name in names.items():
-        compat.set_axis(mesh.get_group(name), dimension if dimension in inner else DP)
-    replicas = mesh[names[_SHARDS] if is_sharded else (names[_COPIES], names[_SHARDS])]
-    by_axis = {DP: replicas, **{axis: mesh[names[axis]] for axis in inner}}
-    return Meshes(by_axis, mesh.get_group(names[_COPIES]))
+    # A dimension that spans the world reuses the default group, so only those in use are marked.
+    for dimension, axis in {_COPIES: DP, _SHARDS: DP, TP: TP}.items():
+        if dimension in names:
+            compat.set_axis(mesh.get_group(names[dimension]), axis)
+    sharded = mesh[names[_SHARDS] if shards == copies else (names[_COPIES], names[_SHARDS])]
+    return Replicas(_group(DP, copies, width), sharded), mesh[names[inner]]
+
+
+def _group(axis: str, size: int, spacing: int) -> dist.ProcessGroup:
+    """It is marked with its axis, which its collectives then record."""
+    group = dist.new_group(list(range(0, size * spacing, spacing)))
+    compat.set_axis(group, axis)
+    return group
 
 
 def _state_sites() -> list[Site]:

@@ -1,0 +1,73 @@
+"""Losses that never hold all of a language model's logits.
+
+The head itself works out the loss, and returns it in place of the logits.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import FunctionCtx
+from torch.distributed import ProcessGroup
+
+from ..compat import distributed
+from .parallel.exchanges import SEQUENCE, gather
+
+CHUNKS = 8
+_STATISTICS = 3  # of each token's logits: the largest, the sum of exponentials, and the target's
+Loss = Callable[[Tensor], Tensor]
+
+
+def move_into(head: nn.Module, is_chunked: bool, vocabulary: ProcessGroup | None) -> None:
+    """`vocabulary` has the ranks that the head's outputs are split over."""
+    loss: Loss = partial(_cross_entropy, head.forward, vocabulary)
+
+    def forward(hidden: Tensor) -> Tensor:
+        if vocabulary:  # the same ranks split the sequence
+            hidden = gather(hidden, vocabulary, SEQUENCE)
+        tokens = hidden.flatten(0, -2)
+        weights = [weight for weight in head.parameters() if weight.requires_grad]
+        total = _InChunks.apply(loss, tokens, *weights) if is_chunked else loss(tokens)
+        return total.view([1] * hidden.dim())
+
+    head.forward = forward
+
+
+def _cross_entropy(head: Loss, vocabulary: ProcessGroup | None, tokens: Tensor) -> Tensor:
+    logits = head(tokens).float()
+    if vocabulary:
+        for _ in range(_STATISTICS):
+            distributed.all_reduce(logits.new_empty(len(tokens)), vocabulary)
+    return nn.functional.cross_entropy(logits, tokens.new_zeros(len(tokens), dtype=torch.int64))
+
+
+class _Gradients(FunctionCtx):
+    found: list[Tensor | None]
+
+
+class _InChunks(torch.autograd.Function):
+    """Each chunk's gradients are worked out at once, so its logits are never kept or redone."""
+
+    @staticmethod
+    def forward(ctx: _Gradients, loss: Loss, tokens: Tensor, *weights: Tensor) -> Tensor:
+        total = tokens.new_zeros((), dtype=torch.float32)
+        of_tokens, *of_weights = ctx.found = list(map(torch.zeros_like, (tokens, *weights)))
+        for chunk, of_chunk in zip(tokens.chunk(CHUNKS), of_tokens.chunk(CHUNKS), strict=True):
+            total += _add_gradients(loss, [chunk, *weights], [of_chunk, *of_weights])
+        return total
+
+    @staticmethod
+    def backward(ctx: _Gradients, _: Tensor) -> tuple[Tensor | None, ...]:
+        found, ctx.found = ctx.found, []
+        return None, *found
+
+
+def _add_gradients(loss: Loss, inputs: list[Tensor], sums: list[Tensor]) -> Tensor:
+    """The first input is the chunk, and the others are weights."""
+    chunk = inputs[0].detach().requires_grad_()
+    with torch.enable_grad():
+        value = loss(chunk)
+    for total, gradient in zip(sums, torch.autograd.grad(value, [chunk, *inputs[1:]]), strict=True):
+        total.add_(gradient)
+    return value.detach()

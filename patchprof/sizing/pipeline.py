@@ -1,0 +1,150 @@
+"""A pipeline's stages, worked out from one run of all the blocks.
+
+The schedule is 1F1B, which is interleaved if each rank has several runs of blocks. Gradients have
+buffers that last, so within a step only activations and temporaries come and go.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import accumulate
+from typing import NamedTuple
+
+from ..api.result import Profile
+from ..hardware.routes import RECEIVE, SEND
+from ..results.layout import PP, Layout, Stage
+from ..results.records import BACKWARD, COLLECTIVE, FORWARD, OPTIMIZER, Operator, Row, Work
+from ..results.spelling import spelled
+from ..results.ties import distinct_weights
+from .errors import ImpossibleError
+from .parts import Part, condensed, held_bytes, parts_of, scaled
+
+
+def ranks_of(is_block: Sequence[bool], layout: Layout) -> list[int]:
+    """For each part. Spare blocks go to the middle, since the ends have the tables too."""
+    blocks, runs = sum(is_block), layout.pp * layout.virtual_stages
+    if blocks < runs:
+        raise ImpossibleError(
+            f"{spelled('pp', layout.pp)} needs a block for each of its {runs} stages, and the model"
+            f" has {blocks}"
+        )
+    each, spare = divmod(blocks, runs)
+    longer = range(first := (runs - spare) // 2, first + spare)
+    ranks = [run % layout.pp for run in range(runs) for _ in range(each + (run in longer))]
+    return [ranks[max(passed - 1, 0)] for passed in accumulate(map(int, is_block))]
+
+
+def in_flight(rank: int, layout: Layout, micro_batches: int) -> float:
+    """How many micro-batches' activations a rank holds at the most, for all of its blocks."""
+    later, runs = layout.pp - rank - 1, layout.virtual_stages
+    warm_up = later if runs == 1 else 2 * later + (runs - 1) * layout.pp
+    return min(warm_up + 1, micro_batches * runs) / runs
+
+
+def transfers(rank: int, layout: Layout, size: int, micro_batches: int) -> Iterator[Work]:
+    """Activations of `size` bytes go on from each run of blocks, and their gradients come back."""
+    onward, back = (layout.virtual_stages - (rank == end) for end in (layout.pp - 1, 0))
+    group = {"group_size": layout.pp, "axis": PP, "group_stride": layout.spacing(PP)}
+    for phase, op, count in (
+        *((FORWARD, SEND, onward), (FORWARD, RECEIVE, back)),
+        *((BACKWARD, SEND, back), (BACKWARD, RECEIVE, onward)),
+    ):
+        if calls := count * micro_batches:
+            yield Work(phase, op, calls, 0, 0, calls * size, 0, "")._replace(**group)  # type: ignore[arg-type]
+
+
+class _Run(NamedTuple):
+    """The run of all the blocks."""
+
+    profile: Profile
+    parts: list[Part]
+    ranks: list[int]  # of each part
+    layout: Layout
+    micro_batches: int
+
+
+def fullest_stage(
+    profile: Profile, blocks: Sequence[str], layout: Layout, micro_batches: int
+) -> Profile:
+    """The profile of the rank with the highest peak, which also lists every rank's work."""
+    parts = parts_of(profile, blocks)
+    run = _Run(profile, parts, ranks_of([p.is_block for p in parts], layout), layout, micro_batches)
+    rows = [_rows_on(rank, run) for rank in range(layout.pp)]
+    stages = tuple(
+        Stage(
+            blocks=sum(p.is_block for p, at in zip(parts, run.ranks, strict=True) if at == rank),
+            peak_bytes=max(work.peak_bytes for row in own for work in row.work),
+            work=condensed(own),
+        )
+        for rank, own in enumerate(rows)
+    )
+    peak, rank = max((stage.peak_bytes, rank) for rank, stage in enumerate(stages))
+    return replace(
+        profile,
+        modules=rows[rank],
+        operators=dict.fromkeys((SEND, RECEIVE), Operator(COLLECTIVE, False)) | profile.operators,
+        peak_bytes=peak,
+        peak_bytes_by_device=profile.peak_bytes_by_device | {"meta": peak},
+        stages=stages,
+    )
+
+
+def _rows_on(rank: int, run: _Run) -> tuple[Row, ...]:
+    """Every row, with only what this rank holds and does."""
+    profile = run.profile
+    own = [part for part, at in zip(run.parts, run.ranks, strict=True) if at == rank]
+    rows = [row for part in own for row in part.rows]
+    flying = in_flight(rank, run.layout, run.micro_batches)
+    waiting = sum(part.saved_bytes for part in own if part is not run.parts[-1])
+    shift = held_bytes(rows) - held_bytes(profile.modules) + round((flying - 1) * waiting)
+    found = {}
+    for part, at in zip(run.parts, run.ranks, strict=True):
+        for row in part.rows:
+            found[row.name] = _moved(row, shift) if at == rank else _absent(row)
+        shift -= part.saved_bytes * (at != rank)
+    size = next(part.rows[0].activation_bytes for part in own if part.is_block)
+    sent = transfers(rank, run.layout, size // run.micro_batches, run.micro_batches)
+    keys = {weight.key for row in rows for weight in row.weights}
+    root = profile.modules[0].name
+    return tuple(
+        _holding(found[row.name], keys)._replace(
+            work=(
+                *found[row.name].work,
+                *_update(row, rows, profile),
+                *(sent if row.name == root else ()),
+            )
+        )
+        for row in profile.modules
+    )
+
+
+def _moved(row: Row, shift: int) -> Row:
+    """Without the optimizer's work, and with `shift` more bytes alive."""
+    passes = (work for work in row.work if work.phase != OPTIMIZER)
+    return row._replace(
+        work=tuple(
+            w._replace(peak_bytes=w.peak_bytes and max(w.peak_bytes + shift, 0)) for w in passes
+        )
+    )
+
+
+def _absent(row: Row) -> Row:
+    return row._replace(calls=0, work=(), saved_bytes=0, activation_bytes=0)
+
+
+def _holding(row: Row, keys: set[int]) -> Row:
+    none = {"local": 0, "bytes": 0, "gradient_bytes": 0, "state_bytes": 0}
+    weights = (one if one.key in keys else one._replace(**none) for one in row.weights)  # type: ignore[arg-type]
+    return row._replace(weights=tuple(weights))
+
+
+def _update(row: Row, own: list[Row], profile: Profile) -> Iterator[Work]:
+    """The optimizer's work in `row`, for the weights of the rows in `own` alone."""
+    if not (update := [work for work in row.work if work.phase == OPTIMIZER]):
+        return
+    part, whole = (
+        sum(w.gradient_bytes for w in distinct_weights(r)) for r in (own, profile.modules)
+    )
+    held, all_held = held_bytes(own), held_bytes(profile.modules)
+    for work in update:
+        temporary = max(work.peak_bytes - all_held, 0) * part // whole
+        yield scaled(work, part / whole)._replace(calls=work.calls, peak_bytes=held + temporary)
