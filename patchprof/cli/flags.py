@@ -48,10 +48,12 @@ def given_options(options: argparse.Namespace, record: type[ModelOptions]) -> di
     return {name: value for name, value in values.items() if value is not None}
 
 
-def add_output(add: Callable[..., object], known: Iterable[formats.Format]) -> None:
+def add_output(
+    add: Callable[..., object], known: Iterable[formats.Format], dest: str = "output"
+) -> None:
     *others, last = (format.suffix for format in known if format is not formats.TRACE)
     help = f"also save as {', '.join(others)} or {last}"
-    add("-o", "--output", action="append", default=[], metavar="FILE", help=help)
+    add("-o", "--output", dest=dest, action="append", default=[], metavar="FILE", help=help)
 
 
 def add_for_a_profile(command: argparse.ArgumentParser) -> None:
@@ -84,13 +86,16 @@ def add_selection(add: Callable[..., object]) -> None:
     add("--paper", action="store_true", help=PAPER)
 
 
-def add_hardware(command: argparse.ArgumentParser) -> None:
+def add_hardware(command: argparse.ArgumentParser, can_compare: bool = False) -> None:
     add = command.add_argument_group("hardware").add_argument
     add(
         "--hardware",
+        action="append" if can_compare else "store",
         metavar="NAME",
         help="estimate for this device, such as H100 or A100:tf32, or a .json file from patchprof"
-        " measure; measure finds this machine's peaks, and measure:cpu those of one torch device",
+        " measure; measure finds this machine's peaks, and measure:cpu those of one torch device"
+        + ". With --decode, repeat it to compare several"
+        * can_compare,
     )
     rate: dict[str, Any] = {"type": amount("bytes a second"), "metavar": "RATE"}
     add(

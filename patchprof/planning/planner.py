@@ -1,93 +1,92 @@
 """`plan`: from a model and some GPUs to the ways of training or serving it."""
 
 import math
+from collections.abc import Sequence
+from typing import TypeVar, cast
 
 from torch.nn import Module
 
 from ..hardware.estimate import Efficiencies
-from ..reports import header, outlook
-from ..results import amounts, units
-from ..results.layout import AXES
-from ..results.setup import Setup
+from ..results import amounts
 from ..results.spelling import spelled
-from ..sizing.options import ModelOptions, taking, values_of
-from ..sizing.request import Request
-from .options import Cluster, Plan
+from ..sizing.options import taking
+from . import serving, training
+from .cluster import Cluster
 from .request import PlanOptions
-from .serving import Serving
-from .sizer import Sizer
-from .training import Training
+from .result import Plan
+
+_Value = TypeVar("_Value")
+_FOR_SERVING = ("output", "concurrency", "rate", "latency", "cache_dtype")
+_FOR_TRAINING = (
+    *("tokens", "shard", "shard_group", "lora", "pp", "virtual_stages", "cp", "batch"),
+    *("accumulation", "global_batch", "checkpointing", "chunked_loss"),
+)
 
 
 @taking(PlanOptions)
 def plan(model: str | Module, options: PlanOptions) -> Plan:
-    """A table of the ways to train a model on some GPUs, or with `decode` to serve it.
+    """The few ways worth choosing between to train a model, or with `decode` to serve it.
 
-    Each set-up has the largest batch that fits, and an estimate of its speed; the best is first.
-    The table prints, gives its ``rows()``, and saves like any other.
+    The best is first. The table prints, gives its ``rows()`` and ``launch`` settings, and saves
+    like any other. An option of `size` that is given, such as `tp`, is the only value to be tried.
 
     Args:
         model: a spec such as ``"hf:FOLDER"``, or a module.
-        hardware: a device's name, or its `Peaks`.
+        hardware: a device's name, or its `Peaks`. For serving, it may be a list to compare.
         gpus: how many there are.
         seq: the tokens in a sample, or in a prompt.
+        global_batch: the samples in one update. Without it, each set-up has the largest that fits.
         tokens: how many to train on, such as ``"1T"``, for the days and GPU-hours.
-        decode: plan for serving.
-        shard: try only this sharding.
-        tp: try only tensor-parallel groups of this size.
         precision: by default mixed for a full training, and otherwise 16 bits throughout.
+        decode: plan for serving.
+        output: the tokens that each request generates.
+        concurrency: the requests that one replica runs at once.
+        rate: the requests a second to serve, from which the plan works out the GPUs.
+        latency: the most seconds that each token after the first may take.
+        cache_dtype: "fp8" keeps the KV cache in 8 bits.
+        price: of a GPU-hour, or a list with one for each kind of `hardware`.
         efficiencies: those of `Profile.estimated_seconds`, by name.
-
-    The other arguments are those of `size`.
     """
-    if options.decode and (options.tokens is not None or options.shard or options.lora):
-        raise ValueError(
-            "tokens, sharding and adapters are for training; drop them or "
-            + spelled("decode", True)
-        )
-    tokens = _token_count(options.tokens)
+    _check(options)
     # A server replays its kernels from CUDA graphs, so the host does not hold it up.
     usual = {"launch": 0.0} if options.decode else {}
-    cluster = Cluster(options.hardware, Efficiencies.of({**usual, **(options.efficiencies or {})}))
-    request = _request(options, cluster)
-    sizer = Sizer(model, _forward_pass(request), options.progress)
-    sizer.warnings |= dict.fromkeys(outlook.unfused_attention(sizer.whole, cluster.peaks))
-    heading = _heading(sizer, cluster, request, tokens)
+    efficiencies = Efficiencies.of({**usual, **(options.efficiencies or {})})
+    devices, prices = _listed(options.hardware), _listed(options.price)
+    prices *= len(devices) if len(prices) == 1 else 1
+    if not devices or len(prices) != len(devices):
+        raise ValueError(f"give some kind of GPU, with one {spelled('price')} or one for each")
+    for price in prices:
+        _check_amount("price", price)
+    clusters = [
+        Cluster(one, efficiencies, price) for one, price in zip(devices, prices, strict=True)
+    ]
     if options.decode:
-        return Serving(sizer, cluster, request).plan(heading)
-    return Training(sizer, cluster, request, tokens).plan(heading)
+        return serving.plan(model, options, clusters)
+    if clusters[1:]:
+        raise ValueError("only a plan for serving compares kinds of GPU; make one plan for each")
+    return training.plan(model, options, clusters[0], _token_count(options.tokens))
 
 
-def _request(options: PlanOptions, cluster: Cluster) -> Request:
-    """The set-up that the others vary, with a plan's own defaults."""
-    trains_all = not (options.decode or options.lora)
-    is_text_only = options.image is None and options.inputs is None and options.seq
-    given = values_of(options, ModelOptions)
-    del given["progress"]  # a plan names each sizing, and not its stages
-    if not (options.precision or options.dtype):
-        given["precision"] = f"{cluster.half}-mixed" if trains_all else cluster.half
-    one_replica = math.prod(given.get(axis) or 1 for axis in AXES)
-    given |= {
-        "image": "none" if is_text_only else options.image,
-        "quantize": options.quantize or ("none" if trains_all else None),
-        "gpus": one_replica if options.gpus is None else options.gpus,
-    }
-    return Request(**given, train=not options.decode, prefill=options.decode)
+def _listed(given: _Value | Sequence[_Value]) -> list[_Value]:
+    return list(given) if isinstance(given, list | tuple) else [cast(_Value, given)]
 
 
-def _forward_pass(request: Request) -> Request:
-    """On one GPU, with the same input and weights."""
-    of_a_step = (
-        "optimizer",
-        "lora",
-        "lora_targets",
-        "decode",
-        "gpus",
-        "shard",
-        *request.layout.sizes,
-    )
-    given = values_of(request, ModelOptions)
-    return Request(**{name: value for name, value in given.items() if name not in of_a_step})
+def _check(options: PlanOptions) -> None:
+    decode = spelled("decode", True)
+    for name in _FOR_TRAINING if options.decode else _FOR_SERVING:
+        if getattr(options, name) is not None:
+            use = f"training; drop it or {decode}" if options.decode else f"serving; add {decode}"
+            raise ValueError(f"{spelled(name)} is for {use}")
+    if not options.sequence_parallel:
+        raise ValueError("a plan always splits the sequence under tp; size the model to do without")
+    for name in ("rate", "latency"):
+        _check_amount(name, getattr(options, name))
+
+
+def _check_amount(name: str, value: object) -> None:
+    is_number = isinstance(value, int | float) and not isinstance(value, bool)
+    if value is not None and not (is_number and 0 < value < math.inf):  # type: ignore[operator]
+        raise ValueError(f"{spelled(name)} takes a number above zero, not {value!r}")
 
 
 def _token_count(tokens: float | str | None) -> float | None:
@@ -95,22 +94,3 @@ def _token_count(tokens: float | str | None) -> float | None:
     if count is not None and not (isinstance(count, int | float) and 0 < count < math.inf):
         raise ValueError(f'tokens is a number above zero, or text such as "1T"; got {tokens!r}')
     return count
-
-
-def _heading(sizer: Sizer, cluster: Cluster, request: Request, tokens: float | None) -> str:
-    whole = sizer.whole
-    asked, seq = whole.asked or Setup(), whole.input.seq
-    parts = [
-        f"{seq:,} tokens a sequence" if seq else f"the input is {whole.input}",
-        asked.precision,
-        asked.quantize and f"weights in {asked.quantize}",
-        request.lora and f"LoRA of rank {request.lora}",
-        request.compile and "small operators fused",
-        request.train and request.optimizer,
-        tokens and f"{units.count(tokens)} tokens in all",
-    ]
-    return (
-        f"{'Training' if request.train else 'Serving'} {header.title(whole)}"
-        f" ({units.count(whole.params())} parameters) on {request.layout.gpus:,} x {cluster.name}:"
-        f" {', '.join(part for part in parts if part)}."
-    )

@@ -1,17 +1,35 @@
 """The options of `plan` beyond those of a sizing. The command line reads this without torch."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from ..hardware.devices import Peaks
-from ..sizing.options import ModelOptions, option
+from ..sizing.options import OPTIMIZER_NAMES, ModelOptions, number, option
+
+Device = str | Peaks
 
 
 @dataclass(frozen=True, kw_only=True)
 class PlanOptions(ModelOptions):
-    hardware: str | Peaks
+    hardware: Device | Sequence[Device]
+    optimizer: str = option("adamw-fused", f"{OPTIMIZER_NAMES} (default: adamw-fused)")
+    sequence_parallel: bool = option(
+        True, "a plan always splits the sequence under --tp", action="store_true"
+    )
     tokens: float | str | None = option(
         None, "give days and GPU-hours for this many, as 1T", metavar="N"
+    )
+    output: int | None = number("with --decode, the tokens that each request generates")
+    concurrency: int | None = number("with --decode, the requests that a replica runs at once")
+    rate: float | None = option(
+        None, "with --decode, the requests a second to find the GPUs for", type=float, metavar="N"
+    )
+    latency: float | None = option(
+        None, "with --decode, the longest that a token may take, as 50ms", metavar="SECONDS"
+    )
+    cache_dtype: str | None = option(None, "with --decode, fp8 halves the KV cache", metavar="fp8")
+    price: float | Sequence[float] | None = option(
+        None, "of a GPU-hour, in any currency; give one for each kind of GPU", metavar="AMOUNT"
     )
     efficiencies: Mapping[str, float] | None = option(
         None,

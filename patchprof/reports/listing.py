@@ -1,7 +1,7 @@
 """Rows that belong to no one profile, such as models or plans, in every format."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -25,6 +25,8 @@ class Listing:
     paper: bool = True
     leading: Sequence[str] = ()  # the columns that a reader sees first; data keeps its own order
     said_once: Sequence[str] = ()  # a column of these that never varies becomes a sentence
+    data_only: Sequence[str] = ()  # the columns that only `rows` and CSV have
+    verbatim: str = ""  # text to copy, which comes last
 
     def rows(self) -> list[Line]:
         """Plain dictionaries, with exact figures."""
@@ -35,7 +37,7 @@ class Listing:
         """Text for a terminal."""
         grid = text.grid(*tables.laid_out(self._shown(), self.lines))
         blocks = text.wrapped([self.heading]), grid, text.wrapped(self._remarks())
-        return "\n\n".join("\n".join(block) for block in blocks if block)
+        return "\n\n".join("\n".join(b) for b in (*blocks, self.verbatim.splitlines()) if b)
 
     def table(self, format: str = "markdown", *, paper: bool | None = None) -> str:
         """The table as "markdown", "rst", "latex" or "csv".
@@ -73,10 +75,11 @@ class Listing:
 
     def save(self, path: str | os.PathLike[str], *, paper: bool | None = None) -> None:
         """Write ``.txt``, ``.html``, ``.csv``, ``.md``, ``.rst`` or ``.tex``."""
+        formats.save(path, self._writers(paper))
+
+    def _writers(self, paper: bool | None) -> dict[formats.Format, Callable[[], str]]:
         as_tables = {one: partial(self.table, one.name, paper=paper) for one in formats.TABLES}
-        formats.save(
-            path, {formats.HTML: self.html, **as_tables, formats.TEXT: lambda: self.report() + "\n"}
-        )
+        return {formats.HTML: self.html, **as_tables, formats.TEXT: lambda: self.report() + "\n"}
 
     def __repr__(self) -> str:
         return encodable(self.report())
@@ -98,8 +101,8 @@ class Listing:
         return [*self._common(), *self.notes, *self.warnings]
 
     def _shown(self) -> dict[str, Column]:
-        filled, constant = self._filled(), self._constant()
-        keys = (key for key in (*self.leading, *filled) if key in filled and key not in constant)
+        filled, unshown = self._filled(), {*self._constant(), *self.data_only}
+        keys = (key for key in (*self.leading, *filled) if key in filled and key not in unshown)
         return {key: filled[key] for key in keys}
 
     def _data_keys(self) -> list[str]:

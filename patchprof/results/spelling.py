@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-_FLAGS = {"inputs": "--input", "efficiencies": "--efficiency"}  # each takes one, and is repeated
+# The first two take one value each, and are repeated. The flag --output names a file.
+_FLAGS = {"inputs": "--input", "efficiencies": "--efficiency", "output": "--output-tokens"}
 _is_command = ContextVar("is_command", default=False)
 
 

@@ -75,6 +75,8 @@ def set_up(
             notes += training.add_adapters(family, request.lora, request.lora_targets)
     if scheme and scheme.is_bitsandbytes and request.train:
         Module.float(model)  # as peft's prepare_model_for_kbit_training does
+    if request.prefill:
+        family.fuse_attention()
     structure = Structure(family)
     notes += family.make_steps_alike() if request.train else []
     model.train(request.train)

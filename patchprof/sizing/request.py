@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 
@@ -46,7 +47,10 @@ _COUNTS = (
     *("batch", "seq", "lora", "repeat", "gpus", "layers", "accumulation", "global_batch"),
     *("shard_group", "virtual_stages", "ep", *_SPLITTING),
 )
-_LIMITS = {"seq": MOST_SEQ, "batch": MOST_BATCH, "accumulation": MOST_BATCH}
+_LIMITS = {
+    **dict.fromkeys(("seq", "output"), MOST_SEQ),
+    **dict.fromkeys(("batch", "accumulation", "global_batch", "concurrency"), MOST_BATCH),
+}
 _FOR_TRAINING = (
     *("checkpointing", "accumulation", "global_batch", "chunked_loss", "sequence_parallel"),
     *("cp", "pp"),
@@ -58,17 +62,13 @@ class Request(SizeOptions):
     """The options of `size`, each choice in one spelling, and short cuts for the planner."""
 
     layers: int | None = None  # build only this many of the model's layers
-    prefill: bool = False  # build the cache, and give logits for the last position only
+    prefill: bool = False  # as a server does it: with fused attention, and only the last logits
+    fp8_matmuls: bool = False  # as fp8-mixed has, whatever the precision
     passes_only: bool = False  # let each gradient go as soon as it is made, and step nothing
 
     def __post_init__(self) -> None:
         for name in _COUNTS:
-            number = getattr(self, name)
-            if number is not None and (type(number) is not int or number < 1):
-                raise ValueError(f"{spelled(name)} takes a whole number from 1 up, not {number!r}")
-        for name, most in _LIMITS.items():
-            if (getattr(self, name) or 0) > most:
-                raise ValueError(f"the limit for {spelled(name)} is {most:,}")
+            check_count(name, getattr(self, name))
         _refuse_an_axis(self.shard)
         style = _choice("checkpointing", self.checkpointing or "none", tuple(_CHECKPOINTING))
         vars(self).update(
@@ -189,7 +189,7 @@ class Request(SizeOptions):
     def _splits(self) -> dict[str, int]:
         return {axis: getattr(self, axis) or 1 for axis in _SPLITTING}
 
-    @property
+    @cached_property
     def layout(self) -> Layout:
         replica = Layout(**self._splits, ep=self.ep or 1, virtual_stages=self.virtual_stages or 1)
         gpus = self.gpus or replica.pp * math.lcm(replica.tp * replica.cp, replica.ep)
@@ -263,6 +263,15 @@ class Request(SizeOptions):
     def mixed(self) -> torch.dtype | None:
         """The type that matmuls and convolutions run in, if the weights are kept in float32."""
         return self.precision_dtype if self._is_mixed and not self.has_master_copy else None
+
+
+def check_count(name: str, number: object) -> None:
+    if number is None:
+        return
+    if type(number) is not int or number < 1:
+        raise ValueError(f"{spelled(name)} takes a whole number from 1 up, not {number!r}")
+    if number > _LIMITS.get(name, number):
+        raise ValueError(f"the limit for {spelled(name)} is {_LIMITS[name]:,}")
 
 
 def parse_dtype(given: str | torch.dtype) -> torch.dtype:

@@ -15,11 +15,11 @@ from ..api.result import Profile
 from ..results.layout import Layout
 from ..results.measurements import with_notes
 from ..results.records import INPUT_NOTE, SIZING, Note
-from ..results.setup import ModelFacts, ModelInput
+from ..results.setup import ModelInput
 from ..results.spelling import either, spelled
 from . import arguments, budget, findings, pipeline
 from .building import build, set_up
-from .errors import ImpossibleError, NeedsValuesError, WeightlessError, blaming, name_of
+from .errors import NeedsValuesError, WeightlessError, blaming, name_of
 from .families import factories, specs
 from .families.family import Family, Source
 from .inputs import Input, parse_inputs
@@ -28,6 +28,7 @@ from .meta.values import KnownValues
 from .meta.weightless import weightless
 from .options import SizeOptions, taking, values_of
 from .request import Request
+from .structure import Structure
 from .workload import Workload
 
 if TYPE_CHECKING:
@@ -52,30 +53,30 @@ def size(model: str | Module, options: SizeOptions) -> Profile:
     return run(model, Request(**values_of(options, SizeOptions)))
 
 
-def run(model: str | Module, request: Request) -> Profile:
+def survey(model: str | Module, request: Request) -> Structure:
+    """Of the model as it is built, which is not run."""
+    source = _source(model, request)
+    with isolated(), weightless():
+        return Structure(build(source, torch.device("meta")))
+
+
+def _source(model: str | Module, request: Request) -> Source:
     if isinstance(model, str):
-        source = specs.find(model, request)
-    else:
-        check_model(model)
-        source = factories.existing(model)
+        return specs.find(model, request)
+    check_model(model)
+    return factories.existing(model)
+
+
+def run(model: str | Module, request: Request) -> Profile:
+    source = _source(model, request)
     job = _Job(source, request)
     with isolated():
         try:
-            result = job.run(_device(request.device or "meta"))
+            return job.run(_device(request.device or "meta"))
         except NeedsValuesError as error:
             if not job.can_run_for_real:
                 raise
-            result = job.run_for_values(error)
-    if request.layers:
-        result.model_facts = _cut_short(result.model_facts, source)
-    return result
-
-
-def _cut_short(built: ModelFacts, source: Source) -> ModelFacts:
-    """The facts of the short model, but with the pattern of the whole one's layers."""
-    if not (source.whole_facts and built.layers):
-        raise ImpossibleError("only a config with one stack of layers can be cut short")
-    return source.whole_facts()._replace(layers=built.layers, active_params=built.active_params)
+            return job.run_for_values(error)
 
 
 @dataclass

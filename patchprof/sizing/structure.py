@@ -119,6 +119,21 @@ class Structure:
         ends = (name for name, style in self.split_layers.items() if style in (ROWS, SCATTERED))
         return list(dict.fromkeys(map(parent_of, ends)))
 
+    @cached_property
+    def unsplit(self) -> list[str]:
+        """The modules in a region that each rank runs whole, such as latent attention's first.
+
+        Where the plan gathers what it split, the region itself is one of those.
+        """
+        gathered = {parent_of(n) for n, style in self.split_layers.items() if style == GATHERED}
+        layers = (
+            name
+            for region in self.regions
+            for name, child in self.modules[region].named_modules(prefix=region)
+            if self.family.is_linear(child) and not is_within(name, self.split_layers)
+        )
+        return [*gathered, *layers]
+
     def check_tensor_parallel(self, ranks: int) -> None:
         kind, tp, facts = name_of(self.model), spelled("tp", ranks), self.family.facts()
         if not any(re.search(r"\.\d+\.", name) for name in self.styles):

@@ -64,7 +64,8 @@ class Workload:
         is_plain = request.engine != BUFFERS and not request.passes_only
         call = partial(self._call, args=args, kwargs=kwargs)
         result = self._trained(training.Trainer(built.model, call, is_plain, setting))
-        return updates.in_fp8(result, built.structure) if request.precision == FP8 else result
+        is_fp8 = request.precision == FP8 or request.fp8_matmuls
+        return updates.in_fp8(result, built.structure) if is_fp8 else result
 
     def _trained(self, trainer: training.Trainer) -> Profile:
         request, meshes = self.request, self.built.meshes

@@ -28,7 +28,6 @@ class Source(NamedTuple):
     build: Callable[[], Module]
     family: Callable[[Module], "Family"] | None = None  # None: whichever recognises the model
     is_shared: bool = False  # the model is someone else's, so it must be copied
-    whole_facts: Callable[[], ModelFacts] | None = None  # of the model that this is cut short from
 
 
 class NextStep(NamedTuple):
@@ -57,6 +56,9 @@ class Family:
 
     def prepare(self, device: torch.device) -> None:
         """Replace what cannot run on this device."""
+
+    def fuse_attention(self) -> None:
+        """Make attention run as a server's does, if the model lets that be chosen."""
 
     def make_steps_alike(self) -> list[Note]:
         """Turn off whatever makes training skip work at random."""

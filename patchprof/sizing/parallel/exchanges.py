@@ -20,18 +20,19 @@ class _Way(FunctionCtx):
 
 class _Exchange(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: _Way, tensor: Tensor, there: Move, back: Move) -> Tensor:
+    def forward(ctx: _Way, tensor: Tensor, there: Move, back: Move, kept: Tensor | None) -> Tensor:
         ctx.back = back
+        ctx.save_for_backward(*[kept] if kept is not None else [])
         return there(tensor)
 
     @staticmethod
-    def backward(ctx: _Way, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return ctx.back(gradient), None, None
+    def backward(ctx: _Way, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        return ctx.back(gradient), None, None, None
 
 
-def exchange(tensor: Tensor, there: Move, back: Move) -> Tensor:
-    """`there` gives the result, and `back` the gradient."""
-    return _Exchange.apply(tensor, there, back)
+def exchange(tensor: Tensor, there: Move, back: Move, kept: Tensor | None = None) -> Tensor:
+    """`there` gives the result, and `back` the gradient. A checkpoint redoes it to get `kept`."""
+    return _Exchange.apply(tensor, there, back, kept)
 
 
 def _along(

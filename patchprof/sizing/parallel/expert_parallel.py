@@ -42,7 +42,8 @@ def _on_other_ranks(
         distributed.all_to_all(rows.new_empty(chosen.numel(), rows.shape[-1]), group)
         return rows.view_as(rows)
 
-    return exchange(forward(exchange(tokens, send, send), chosen, weights), send, send)
+    results = forward(exchange(tokens, send, send), chosen, weights)
+    return exchange(results, send, send, kept=weights)  # they are weighted once they are back
 
 
 def _on_a_share(

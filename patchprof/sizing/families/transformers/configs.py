@@ -4,17 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from copy import deepcopy
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import torch
 from torch.nn import Module
 
 from ....compat.libraries import require
 from ....results.records import Note
-from ....results.setup import ModelFacts
 from ....results.spelling import spelled
 from ...errors import ImpossibleError
 from ...request import Request
@@ -31,7 +28,6 @@ _HEADS = (
     *("SpeechSeq2Seq", "ImageTextToText", "Seq2SeqLM", "MaskedLM", "CausalLM"),
     *("ImageClassification", "VideoClassification"),
 )
-_whole_models: dict[str, ModelFacts] = {}  # by their configs' JSON
 
 
 def find(source: str, settings: Settings | None, request: Request) -> Source:
@@ -42,9 +38,7 @@ def find(source: str, settings: Settings | None, request: Request) -> Source:
     config, headers = _config(source, settings, is_trusted), checkpoint.headers()
     loading.complete(config, checkpoint, headers)
     notes = [] if is_trusted else _stand_in_notes(settings, config)
-    whole_facts = None
     if request.layers:
-        whole_facts = partial(_whole_facts, source, settings, request)
         _keep_layers(config.get_text_config(), request.layers)
         headers = Headers({})
     construct = _builder(config, is_trusted)
@@ -54,7 +48,7 @@ def find(source: str, settings: Settings | None, request: Request) -> Source:
             return construct()
 
     family = partial(loading.Loaded, settings=settings, headers=headers, notes=notes)
-    return Source(build, family, whole_facts=whole_facts)
+    return Source(build, family)
 
 
 def _hub_settings(checkpoint: Checkpoint) -> Settings:
@@ -151,13 +145,3 @@ def _keep_layers(config: PreTrainedConfig, layers: int) -> None:
         config.num_hidden_layers = layers
     except (AttributeError, NotImplementedError) as error:
         raise ImpossibleError(f"{type(config).__name__} works out its number of layers") from error
-
-
-def _whole_facts(source: str, settings: Settings, request: Request) -> ModelFacts:
-    """A plan asks many times, and building the whole model takes a second."""
-    key = _config(source, settings, request.trust_remote_code).to_json_string()
-    if key not in _whole_models:
-        with torch.device("meta"):
-            model = find(source, settings, replace(request, layers=None)).build()
-        _whole_models[key] = architecture.facts(model)
-    return _whole_models[key]

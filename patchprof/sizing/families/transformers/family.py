@@ -44,6 +44,10 @@ class Transformers(Family):
         ):
             fused_attention.install(self.model)
 
+    def fuse_attention(self) -> None:
+        if getattr(self.model, "_can_set_attn_implementation", bool)():
+            fused_attention.install(self.model)
+
     def make_steps_alike(self) -> list[Note]:
         """LayerDrop skips layers at random."""
         holders = [part for m in self.model.modules() for part in (m, architecture.config_of(m))]

@@ -1,0 +1,122 @@
+"""The settings that launch a plan's choice.
+
+Their names are those in the sources of torchtitan 0.2.2, DeepSpeed 0.20 and vLLM 0.36.
+"""
+
+import json
+import shlex
+from collections.abc import Iterator, Mapping
+
+from ..results.layout import SHARDINGS
+from ..sizing.checkpointing import SELECTIVE
+from ..sizing.request import FP8, MASTER, Request
+from ..sizing.structure import Structure
+from .search import Candidate
+
+Flags = Mapping[str, object]  # True stands for a flag with no value, and None or False for none
+
+
+def command(start: str, flags: Flags) -> str:
+    given = (
+        f"--{name}" if value is True else f"--{name} {shlex.quote(str(value))}"
+        for name, value in flags.items()
+        if value is not None and value is not False
+    )
+    return " \\\n  ".join([start, *given])
+
+
+def for_training(choice: Candidate, seq: int | None, structure: Structure) -> str:
+    """DeepSpeed's where ZeRO alone serves, and torchtitan's for what it can run."""
+    request, layout = choice.step.request, choice.step.layout
+    is_plain = not (layout.splits or layout.shard_group or request.precision == FP8)
+    found = []
+    if not is_plain or (layout.shard == "fsdp" and seq and not request.lora):
+        start = "# torchtitan 0.2's flags. Later releases take these settings in a Python recipe.\n"
+        flags = _torchtitan(choice, seq, structure)
+        found.append(command(start + "torchrun ... -m torchtitan.train", flags))
+    if is_plain:
+        found.append(f"# DeepSpeed's config\n{json.dumps(_deepspeed(choice))}")
+    return "\n\n".join([*found, *filter(None, ["\n".join(_by_hand(request, is_plain))])])
+
+
+def _by_hand(request: Request, is_deepspeed: bool) -> Iterator[str]:
+    """What no setting turns on."""
+    if request.checkpointing and is_deepspeed:
+        kind = "selective " * (request.checkpointing == SELECTIVE)
+        yield f"# With DeepSpeed, turn {kind}checkpointing on in the model's own code."
+    if request.chunked_loss:
+        yield "# Work out the loss in chunks, as Liger's fused linear cross-entropy does."
+    if request.layout.shard in ("ddp", "zero1") and not is_deepspeed:
+        yield f"# torchtitan has no {request.layout.shard} for this layout, so its FSDP is given."
+    if request.lora:
+        yield f"# Add the adapters with peft's LoraConfig(r={request.lora})."
+
+
+def _torchtitan(choice: Candidate, seq: int | None, structure: Structure) -> Flags:
+    """Its local batch goes through a pipeline whole, as that many micro-batches."""
+    request, layout = choice.step.request, choice.step.layout
+    shards = max((layout.shard_group or layout.copies) // layout.cp, 1)
+    is_pipeline, stages = layout.pp > 1, layout.pp * layout.virtual_stages
+    is_even = is_pipeline and not len(structure.blocks) % stages
+    converters = [
+        "quantize.linear.float8",
+        *["quantize.grouped_mm.float8"] * bool(structure.experts),
+    ]
+    parallelism = {
+        "data_parallel_replicate_degree": layout.dp // shards,
+        "data_parallel_shard_degree": shards,
+        "fsdp_reshard_after_forward": "never" if layout.shard != "fsdp" and layout.shard else None,
+        "tensor_parallel_degree": layout.splits.get("tp"),
+        "context_parallel_degree": layout.splits.get("cp"),
+        "expert_parallel_degree": layout.splits.get("ep"),
+        "pipeline_parallel_degree": layout.splits.get("pp"),
+        "pipeline_parallel_schedule": is_pipeline
+        and ("Interleaved1F1B" if layout.virtual_stages > 1 else "1F1B"),
+        "pipeline_parallel_microbatch_size": is_pipeline and choice.batch,
+        "pipeline_parallel_first_stage_less_layers": is_even and 0,
+        "pipeline_parallel_last_stage_less_layers": is_even and 0,
+        "pipeline_parallel_layers_per_stage": layout.virtual_stages > 2
+        and -(-(len(structure.blocks) + 2 * (not is_even)) // stages),
+    }
+    return {
+        **{f"parallelism.{name}": value for name, value in parallelism.items()},
+        "training.seq_len": seq,
+        "training.local_batch_size": choice.batch * (choice.micro_batches if is_pipeline else 1),
+        "training.global_batch_size": choice.samples,
+        "training.dtype": request.precision == "bf16" and "bfloat16",
+        "training.mixed_precision_param": request.precision == "fp32" and "float32",
+        "activation_checkpoint.mode": SELECTIVE
+        if request.checkpointing == SELECTIVE
+        else "full"
+        if request.checkpointing
+        else "none",
+        "activation_checkpoint.selective_ac_option": request.checkpointing == SELECTIVE and "op",
+        "optimizer.implementation": request.optimizer in ("adam", "adamw") and "foreach",
+        "model.converters": request.precision == FP8 and ",".join(converters),
+        "quantize.grouped_mm.float8.fqns": request.precision == FP8
+        and bool(structure.experts)
+        and "experts",
+        "compile.enable": request.compile,
+    }
+
+
+def _deepspeed(choice: Candidate) -> dict[str, object]:
+    request = choice.step.request
+    half = (request.precision or "fp32").partition("-")[0]
+    config: dict[str, object] = {
+        "train_micro_batch_size_per_gpu": choice.batch,
+        "gradient_accumulation_steps": choice.micro_batches,
+        "zero_optimization": {"stage": SHARDINGS.index(request.layout.shard or "ddp")},
+    }
+    if half in ("bf16", "fp16"):
+        config[half] = {"enabled": True}
+    if request.precision == MASTER:
+        config["data_types"] = {"grad_accum_dtype": "fp32"}
+    return config
+
+
+def for_serving(model: object, flags: Flags) -> str:
+    name = (
+        model.removeprefix("hf:") if isinstance(model, str) and model.startswith("hf:") else "MODEL"
+    )
+    return command(f"# Each replica, with vLLM\nvllm serve {shlex.quote(name)}", flags)

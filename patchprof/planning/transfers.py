@@ -1,0 +1,117 @@
+"""The collectives and copies that a layout adds to a piece's work. Tests hold them to `size`."""
+
+from collections.abc import Iterator
+
+from ..hardware.routes import ALL_GATHER, ALL_REDUCE, ALL_TO_ALL, RECEIVE, REDUCE_SCATTER, SEND
+from ..results.layout import CP, EP, TP, Layout
+from ..results.records import BACKWARD, COLLECTIVE, FORWARD, OPTIMIZER, RECOMPUTE, Operator, Work
+from ..sizing.checkpointing import SELECTIVE
+from ..sizing.request import BUFFERS, DDP, FSDP
+from .holdings import Engine, Holding, Replicas
+from .pieces import Piece
+
+COPY, BROADCAST = "copy", "c10d::broadcast"
+_COLLECTIVES = ALL_GATHER, ALL_REDUCE, ALL_TO_ALL, REDUCE_SCATTER, SEND, RECEIVE, BROADCAST
+OPERATORS = {COPY: Operator("copy", False)} | dict.fromkeys(
+    _COLLECTIVES, Operator(COLLECTIVE, False)
+)
+_BUCKET = 25 * 2**20  # bytes, in DDP
+
+
+def collective(phase: str, op: str, calls: float, size: float, group: Replicas) -> Work:
+    """`calls` of `size` bytes each."""
+    counts = round(calls), 0, 0, round(calls * size), 0
+    return Work(
+        phase, op, *counts, "", group_size=group.count, axis=group.axis, group_stride=group.spacing
+    )
+
+
+def copy(phase: str, calls: int, size: float) -> Work:
+    """Kernels that read and write `size` bytes in all."""
+    return Work(phase, COPY, calls, 0, 0, round(size), 0, "")
+
+
+def along(axis: str, layout: Layout) -> Replicas:
+    return Replicas(layout.sizes[axis], 1, layout.spacing(axis), axis)
+
+
+def of_activations(
+    piece: Piece, layout: Layout, samples: float, hidden: float, style: bool | str | None
+) -> Iterator[Work]:
+    """`hidden` is the bytes of one sample's hidden states. `style` is the checkpointing."""
+    is_redone = bool(style) and style != SELECTIVE
+    if layout.tp > 1:
+        group, size = along(TP, layout), hidden * samples
+        count = piece.regions if piece.is_block else 0.5  # the two ends have a gather and a scatter
+        for phase, gathers, scatters in (
+            (FORWARD, count, count),
+            (BACKWARD, count, count),
+            (
+                RECOMPUTE,
+                piece.regions * bool(style),
+                max(piece.regions - (not piece.routed_bytes), 0) * is_redone,
+            ),
+        ):
+            yield collective(phase, ALL_GATHER, gathers, size, group)
+            yield collective(phase, REDUCE_SCATTER, scatters, size, group)
+        if gathered := piece.gathered_bytes * samples:
+            yield collective(FORWARD, ALL_GATHER, 1, gathered, group)
+            yield collective(RECOMPUTE, ALL_GATHER, bool(style), gathered, group)
+            yield collective(BACKWARD, REDUCE_SCATTER, 1, gathered, group)
+    if layout.cp > 1 and piece.key_value_bytes:
+        group, size = along(CP, layout), piece.key_value_bytes * samples * layout.cp / layout.tp / 2
+        yield collective(FORWARD, ALL_GATHER, 2, size, group)
+        yield collective(RECOMPUTE, ALL_GATHER, 2 * bool(style), size, group)
+        yield collective(BACKWARD, ALL_GATHER, 2, size, group)
+        yield collective(BACKWARD, REDUCE_SCATTER, 2, size, group)
+    if layout.ep > 1 and piece.routed_bytes:
+        group, size = along(EP, layout), piece.routed_bytes * samples / layout.tp
+        for phase, calls in ((FORWARD, 2), (BACKWARD, 2), (RECOMPUTE, 2 * is_redone)):
+            yield collective(phase, ALL_TO_ALL, calls, size, group)
+
+
+def of_weights(held: Holding, engine: Engine, is_block: bool) -> Iterator[Work]:
+    """In each micro-batch."""
+    if engine.name == BUFFERS:
+        yield copy(BACKWARD, 1, held.working_gradients + 2 * held.reduced)
+    if engine.name != FSDP:
+        return
+    count, shards, spacing, _ = held.replicas
+    group, is_gathered_again = (
+        Replicas(shards, 1, spacing),
+        is_block and engine.layout.shard == "fsdp",
+    )
+    for phase in (FORWARD, BACKWARD)[: 1 + is_gathered_again]:
+        yield collective(phase, ALL_GATHER, 1, held.working, group)
+        yield copy(phase, 2, 2 * held.working + 2 * held.weights)
+    if held.reduced:
+        yield collective(BACKWARD, REDUCE_SCATTER, 1, held.reduced, group)
+        yield collective(
+            BACKWARD, ALL_REDUCE, 1, held.gradients, Replicas(count // shards, 1, spacing * shards)
+        )
+        yield copy(BACKWARD, 1, held.working_gradients + held.reduced)
+
+
+def of_an_update(held: Holding, engine: Engine, micro_batches: int) -> Iterator[Work]:
+    """Once, whatever the number of micro-batches."""
+    group, is_sharded = held.replicas, held.replicas.shards > 1
+    yield from held.update.work_for(held.stepped)
+    if engine.name == BUFFERS:
+        yield collective(
+            OPTIMIZER, REDUCE_SCATTER if is_sharded else ALL_REDUCE, 1, held.reduced, group
+        )
+        yield collective(OPTIMIZER, ALL_GATHER, is_sharded, held.working_gradients, group)
+        yield copy(
+            OPTIMIZER,
+            2,
+            held.reduced + engine.widens * (held.reduced + held.working_gradients) / group.shards,
+        )
+        return
+    yield copy(BACKWARD, 1, 3 * held.gradients * (micro_batches - 1))
+    if engine.name == DDP:
+        buckets = max(held.reduced // _BUCKET, 1)
+        yield collective(
+            BACKWARD, ALL_REDUCE, min(buckets, 200), held.reduced / min(buckets, 200), group
+        )
+        yield copy(BACKWARD, 1, 6 * held.reduced)
+        yield collective(OPTIMIZER, BROADCAST, is_sharded, held.reduced, group)
