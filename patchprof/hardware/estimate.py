@@ -216,16 +216,29 @@ class Estimator:
                 blocking += self._collective_seconds(work)
         return Costs(kernels, host, blocking, background)
 
-    def _add_kernels(self, load: Load) -> float:
+    def _ways(self, load: Load) -> tuple[Load, ...]:
+        """A server has several kernels for FP8 weights, and one reads them as a 16-bit one would."""
+        rates = self.peaks.rates
+        if not (self.is_server and load.kind == curves.FP8_MATMUL and {"fp8", "fp16"} <= {*rates}):
+            return (load,)
+        arithmetic = load.arithmetic * rates["fp8"] / rates["fp16"]
+        return load, load._replace(kind=curves.MATMUL, arithmetic=arithmetic)
+
+    def _kernel_seconds(self, load: Load) -> tuple[float, float]:
+        """In all, and in the fixed costs alone."""
         curve = self.given.over_kernel(load.kind, self.curves.kernels[load.kind])
         is_measured = not (self.given.compute(load.kind) or self.curves is ROUND)
         slowing = load.slowing / self._sustained if is_measured else 1
         busy = curve.busy_seconds(load.arithmetic * slowing, load.traffic)
         busy = max(busy, load.arithmetic)  # a curve fitted to small kernels may pass the peak rate
-        self.parts[_PART_OF.get(load.kind, _MATMULS)] += busy
-        self.parts[_LAUNCHES] += (fixed := load.launches * curve.fixed)
-        self.by_kind[load.kind] += busy + fixed
-        return busy + fixed
+        return busy + load.launches * curve.fixed, load.launches * curve.fixed
+
+    def _add_kernels(self, load: Load) -> float:
+        (seconds, fixed), kind = min((self._kernel_seconds(way), way.kind) for way in self._ways(load))
+        self.parts[_PART_OF.get(kind, _MATMULS)] += seconds - fixed
+        self.parts[_LAUNCHES] += fixed
+        self.by_kind[kind] += seconds
+        return seconds
 
     def _collective_seconds(self, work: Work) -> float:
         size = work.group_size or self.ranks

@@ -33,8 +33,8 @@ from .curves import (
 from .datasheets import DEVICES
 
 # A GPU that trains for minutes on end runs below a short kernel's clock. These are fitted to
-# published training steps on the A100 and the H100. Later chips meet their power limit likewise.
-_SUSTAINED, _SUSTAINED_SINCE_HOPPER = 0.85, 0.75
+# published training steps: the first on the A100, and the second on the H100, H200 and B200.
+_SUSTAINED, _SUSTAINED_SINCE_HOPPER = 0.82, 0.68
 _SINCE_HOPPER = ("H100 SXM", "H200 SXM", "B200", "B300", "GB200")
 
 # Unaligned matmuls are known only from cards whose tensor cores are held to half rate, which lose

@@ -8,6 +8,7 @@ from . import curves, roofline
 from .devices import Peaks, is_widened, precision_of
 
 _SCORES_AGAIN = 1.25  # fused attention's backward has a fifth matmul beside the four counted
+_BACKWARD_RATE = 63 / 73  # of the forward kernel's, as the FlashAttention-2 paper measured them
 
 
 class Load(NamedTuple):
@@ -30,7 +31,8 @@ def loads_of(work: Work, operator_kind: str, peaks: Peaks) -> Iterator[Load]:
 def _slowing(kind: str, work: Work, peaks: Peaks) -> float:
     if kind in curves.WITHOUT_TENSOR_CORES:
         return max(peaks.rate(work) / peaks.rates.get("fp32", peaks.rate(work)), 1)
-    again = _SCORES_AGAIN if kind == curves.ATTENTION and work.phase == BACKWARD else 1
+    is_backward = kind == curves.ATTENTION and work.phase == BACKWARD
+    again = _SCORES_AGAIN / _BACKWARD_RATE if is_backward else 1
     return again * (work.tiled_macs / work.macs or 1)
 
 

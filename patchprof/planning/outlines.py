@@ -34,27 +34,27 @@ class Update(NamedTuple):
 
 
 class Outlines:
-    def __init__(self, sampler: Sampler, first: Request) -> None:
-        """`first` is a set-up that the plan will try."""
-        self.sampler, self._pieces = sampler, dict[tuple[object, ...], list[Piece]]()
+    def __init__(self, sampler: Sampler, usual: Request) -> None:
+        """`usual` is a set-up that the plan will try."""
+        self.sampler, self.usual = sampler, usual
+        self._pieces: dict[tuple[object, ...], list[Piece]] = {}
         self.update = cache(_update)
-        self.first: Profile = sampler.start(batch=BATCHES[0], **_run_as(first), checkpointing=False)
+        self.first: Profile = sampler.start(batch=BATCHES[0], **_run_as(usual))
         self.operators = dict(self.first.operators)
 
     def pieces(self, request: Request) -> list[Piece]:
         """Checkpointing changes only the blocks, and a chunked loss only the last piece."""
-        *body, last = self._sized(request, request.checkpointing, False)
-        return [*body, self._sized(request, False, True)[-1] if request.chunked_loss else last]
+        pieces = self._sized(_run_as(request) | {"checkpointing": request.checkpointing})
+        if not request.chunked_loss:
+            return pieces
+        loss = _run_as(request) | {"chunked_loss": True, "layers": self.sampler.depth and 1}
+        return [*pieces[:-1], self._sized(loss)[-1]]
 
-    def _sized(
-        self, request: Request, checkpointing: bool | str | None, is_chunked: bool
-    ) -> list[Piece]:
-        changes = _run_as(request) | {
-            "checkpointing": checkpointing,
-            "chunked_loss": is_chunked or None,
-        }
-        if (key := tuple(changes.values())) not in self._pieces:
+    def _sized(self, changes: dict[str, object]) -> list[Piece]:
+        if (key := tuple(changes.items())) not in self._pieces:
             sample, facts = self.sampler.sample(**changes), self.sampler.facts
+            if "layers" in changes:
+                sample = sample._replace(order=[-1])
             heads, shared = facts.heads or 1, facts.kv_heads or facts.heads or 1
             self.operators |= sample.profile.operators
             self._pieces[key] = pieces_of(sample, self.sampler.structure, shared / (heads + shared))

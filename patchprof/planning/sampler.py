@@ -64,8 +64,8 @@ class Sampler:
             self._take_notes(self._profiles[key])
         return self._profiles[key]
 
-    def sample(self, batches: tuple[int, int] = BATCHES, **changes: object) -> Sample:
-        small, large = (self.profile(batch=batch, **changes) for batch in batches)
+    def sample(self, **changes: object) -> Sample:
+        small, large = (self.profile(batch=batch, **changes) for batch in BATCHES)
 
         def growing(rows: Iterable[Row]) -> tuple[GrowingRow, ...]:
             return tuple(
@@ -102,9 +102,11 @@ class Sampler:
         return self.params == sum(map(_own_params, [profile.modules, *(p.rows for p in added)]))
 
     def _take_notes(self, profile: Profile) -> None:
+        # Only where bitsandbytes leaves the experts alone is a whole model mostly unpacked.
+        skips_experts = self.structure.experts and self.request.quantize in ("nf4", "int8")
         for code, text in profile.coded_notes:
             is_partial = self.depth and code in _OF_THE_WHOLE
-            if code != INPUT_NOTE and (self.structure.experts or not is_partial):
+            if code != INPUT_NOTE and (skips_experts or not is_partial):
                 source = f", from {self.depth} layers" if is_partial else ""
                 self.notes[code] = f"Note{source}: {text}."
         if profile.uncounted and not self.warnings:

@@ -7,7 +7,7 @@ from itertools import product
 from typing import NamedTuple, TypeVar
 
 from ..hardware.routes import UnknownLinksError
-from ..results.layout import CP, EP, PP, TP, Layout
+from ..results.layout import CP, EP, PP, SHARDINGS, TP, Layout
 from ..results.spelling import spelled
 from ..sizing.checkpointing import SELECTIVE
 from ..sizing.errors import ImpossibleError
@@ -19,12 +19,20 @@ from .step import Clock, Step, Time
 
 _WIDEST_TP = 8  # wider groups leave each GPU too little of a layer
 _DEEPEST_PP = 32
-_SHORTEST_SHARE = 2048  # tokens of a sequence on a context-parallel rank
+_SHORTEST_SHARE = 4096  # tokens of a sequence on a context-parallel rank, if samples are many
+_DDP_BYTES = 12  # for each weight in mixed precision: itself, its gradient and its bucket
 _GROUP_HOSTS = 1, 8  # the sizes of FSDP's groups to try
 _ROUNDS = 4  # of micro-batches through a pipeline, where nothing says how many there are
 _LARGEST_BATCH = 2**20
-_WORTH_IT = 1.02  # the speed for which a less usual choice is made
+WORTH_IT = 1.02  # the speed for which a less usual choice is made
 _Choice = TypeVar("_Choice")
+
+
+class Saving(NamedTuple):
+    """The options that trade time for memory in any layout."""
+
+    checkpointing: bool | str
+    chunked_loss: bool
 
 
 class Candidate(NamedTuple):
@@ -66,7 +74,7 @@ class Search:
                     yield [
                         one
                         for saving in self._savings
-                        if (one := self._best(replace(request, **saving)))
+                        if (one := self._best(replace(request, **saving._asdict())))
                     ]
                 except (ImpossibleError, UnknownLinksError) as error:
                     self.omissions.add(type(error).__name__, error)
@@ -88,28 +96,28 @@ class Search:
             precision=MASTER if is_master else self.base.precision,
         )
 
-    def _ways_to_save(self) -> list[dict[str, bool | str]]:
-        given, structure = self.given, self._structure
-        chosen = replace(self.base, checkpointing=given.checkpointing).checkpointing
+    def _ways_to_save(self) -> list[Saving]:
+        """Simplest first."""
+        outlines, given = self.clock.outlines, self.given
+
+        def check(saving: Saving) -> object:
+            return outlines.pieces(replace(outlines.usual, **saving._asdict()))
+
+        style = replace(self.base, checkpointing=given.checkpointing).checkpointing or False
         styles = self._allowed(
             "checkpointing",
-            None if given.checkpointing is None else [chosen],
-            [False, SELECTIVE, True],
-            self._check_saving("checkpointing"),
+            None if given.checkpointing is None else [style],
+            (False, SELECTIVE, True),
+            lambda one: check(Saving(one, False)),
         )
-        chunks = [False, True] if structure.head and self._seq else [False]
         chunks = self._allowed(
             "loss",
             None if given.chunked_loss is None else [given.chunked_loss],
-            chunks,
-            self._check_saving("chunked_loss"),
+            (False, True) if self._structure.head and self._seq else (False,),
+            lambda one: check(Saving(styles[-1], one)),
         )
-        ways = [{"checkpointing": s, "chunked_loss": c} for s, c in product(styles, chunks)]
-        return ways[-1:] if self.is_frugal else ways  # type: ignore[return-value]
-
-    def _check_saving(self, option: str) -> Callable[[bool | str | None], object]:
-        request = replace(self.base, gpus=2, shard="fsdp")
-        return lambda value: self.clock.outlines.pieces(replace(request, **{option: value}))  # type: ignore[arg-type]
+        ways = [Saving(*way) for way in product(styles, chunks)]
+        return ways[-1:] if self.is_frugal else ways
 
     def _allowed(
         self,
@@ -141,7 +149,8 @@ class Search:
             min(self._cluster.peaks.host_size, _WIDEST_TP),
             min(structure.experts.values(), default=1),
         )
-        shares = (self._seq or 0) // _SHORTEST_SHARE
+        is_batch_small = (given.global_batch or gpus) < gpus
+        shares = (self._seq or 0) // _SHORTEST_SHARE * (4 if is_batch_small else 1)
         for tp, cp, pp, ep in product(
             self._sizes(
                 TP, (n for n in divisors if n <= widest), structure.check_sequence_parallel
@@ -187,7 +196,10 @@ class Search:
             return [(chosen or "fsdp" if layout.splits else None, None)]
         usual = ["zero1" if self.base.precision == MASTER else "fsdp"]
         if not (layout.splits or self.is_frugal):
-            usual = ["ddp", "zero1", "zero2", "fsdp"]
+            least = _DDP_BYTES * self._sampler.params * bool(self.base.mixed and not self.base.lora)
+            usual = list(
+                SHARDINGS[not self._cluster.holds(least) :]
+            )  # DDP takes sizings of its own
         found: list[tuple[str | None, int | None]] = [
             (one, None) for one in ([chosen] if chosen else usual)
         ]
@@ -221,7 +233,7 @@ class Search:
             return candidate(batches[fitting - 1], fits=True)
         best = candidate(batches[0], fits=True)
         for batch in batches[1:fitting]:
-            if (larger := candidate(batch, fits=True)).rate < _WORTH_IT * best.rate:
+            if (larger := candidate(batch, fits=True)).rate < WORTH_IT * best.rate:
                 break
             best = larger
         return best
@@ -273,4 +285,4 @@ def preferred(alike: list[Candidate]) -> Candidate:
     quickest = max(one.rate for one in alike)
     if not quickest:
         return min(alike, key=lambda one: one.peak.bytes)
-    return next(one for one in alike if _WORTH_IT * one.rate >= quickest)
+    return next(one for one in alike if WORTH_IT * one.rate >= quickest)

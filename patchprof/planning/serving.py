@@ -160,7 +160,9 @@ class _Serving:
     def plan(self) -> Plan:
         by_cluster = [sorted(self._trials(cluster), key=_rank) for cluster in self.clusters]
         each = max(_MOST_LINES // len(by_cluster), 1)
-        trials = sorted((one for own in by_cluster for one in own[:each]), key=_rank)
+        # A kind of GPU on which nothing serves shows what comes nearest.
+        shown = ([one for one in own if _is_good(one.line)][:each] or own[:1] for own in by_cluster)
+        trials = sorted((one for own in shown for one in own), key=_rank)
         if not trials:
             raise next(iter(self.omissions.causes.values()))
         lines, (best, replica) = [one.line for one in trials], trials[0]

@@ -1,6 +1,6 @@
 """Choosing the few training set-ups that are worth a reader's attention."""
 
-from .search import Candidate, preferred
+from .search import WORTH_IT, Candidate, preferred
 
 _MOST_LINES = 6
 _NEARLY = 0.85  # of the best speed, for the set-up that has the most room
@@ -10,29 +10,36 @@ _USABLE = 0.5  # of it, for any other
 def shortlist(layouts: list[list[Candidate]]) -> list[tuple[Candidate, str | None]]:
     """Quickest first, each with what it is best at. If none fits, the one that comes nearest."""
     ranked = sorted(map(preferred, layouts), key=lambda one: (-one.rate, one.peak.bytes))
-    best = ranked[0]
-    if not best.rate:
-        return [(best, None)]
-    near = [
-        one for alike in layouts for one in alike if _NEARLY * best.rate <= one.rate <= best.rate
+    if not ranked[0].rate:
+        return [(ranked[0], None)]
+    by_kind = {_kind(one): one for one in reversed(ranked)}
+    usable = [
+        one
+        for one in ranked
+        if one is by_kind[_kind(one)] and one.rate >= _USABLE * ranked[0].rate
+        if not any(_makes_needless(other, one) for other in by_kind.values())
     ]
-    usable = [one for one in ranked if one.rate >= _USABLE * best.rate]
-    found = {id(best): (best, "fastest")}
+    best = usable[0]
+    near = (one for alike in layouts for one in alike if _NEARLY <= one.rate / best.rate <= 1)
+    found: dict[int, tuple[Candidate, str | None]] = {}
     for one, virtue in (
+        (best, "fastest"),
         (min(near, key=lambda one: one.peak.bytes), "most room"),
         (min(usable, key=lambda one: len(_axes(one))), "simplest"),
+        *((other, None) for other in usable),
     ):
         found.setdefault(id(one), (one, virtue))
-    shown: list[tuple[Candidate, str | None]] = [*found.values()]
-    for one in usable:
-        if len(shown) < _MOST_LINES and _kind(one) not in (_kind(other) for other, _ in shown):
-            shown.append((one, None))
-    return sorted(shown, key=lambda line: -line[0].rate)
+    return sorted(list(found.values())[:_MOST_LINES], key=lambda line: -line[0].rate)
 
 
-def _axes(candidate: Candidate) -> tuple[str, ...]:
-    return tuple(candidate.step.layout.splits)
+def _makes_needless(simpler: Candidate, other: Candidate) -> bool:
+    """Another axis is one more thing to set up, so it has to pay."""
+    return _axes(simpler) < _axes(other) and WORTH_IT * simpler.rate >= other.rate
 
 
-def _kind(candidate: Candidate) -> tuple[object, ...]:
+def _axes(candidate: Candidate) -> frozenset[str]:
+    return frozenset(candidate.step.layout.splits)
+
+
+def _kind(candidate: Candidate) -> tuple[frozenset[str], str | None]:
     return _axes(candidate), candidate.step.layout.shard

@@ -110,7 +110,8 @@ def _search(
         **given | {"quantize": options.quantize or (None if options.lora else "none")}, train=True
     )
     sampler = Sampler(model, replace(base, passes_only=True), options.progress)
-    outlines = Outlines(sampler, replace(base, gpus=2, shard="fsdp"))
+    is_alone = _checked(options).layout.gpus == 1
+    outlines = Outlines(sampler, base if is_alone else replace(base, gpus=2, shard="fsdp"))
     return Search(Clock(outlines, cluster), base, options, is_frugal)
 
 
