@@ -234,7 +234,9 @@ class Estimator:
         return busy + load.launches * curve.fixed, load.launches * curve.fixed
 
     def _add_kernels(self, load: Load) -> float:
-        (seconds, fixed), kind = min((self._kernel_seconds(way), way.kind) for way in self._ways(load))
+        (seconds, fixed), kind = min(
+            (self._kernel_seconds(way), way.kind) for way in self._ways(load)
+        )
         self.parts[_PART_OF.get(kind, _MATMULS)] += seconds - fixed
         self.parts[_LAUNCHES] += fixed
         self.by_kind[kind] += seconds

@@ -47,7 +47,7 @@ def _by_hand(request: Request, is_deepspeed: bool) -> Iterator[str]:
     if request.chunked_loss:
         yield "# Work out the loss in chunks, as Liger's fused linear cross-entropy does."
     if request.layout.shard in ("ddp", "zero1") and not is_deepspeed:
-        yield f"# torchtitan has no {request.layout.shard} for this layout, so its FSDP is given."
+        yield f"# The plan is for {request.layout.shard} as Megatron runs it. torchtitan needs more memory."
     if request.lora:
         yield f"# Add the adapters with peft's LoraConfig(r={request.lora})."
 

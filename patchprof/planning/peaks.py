@@ -1,6 +1,6 @@
 """The memory of a training set-up, by arithmetic from its pieces. Tests hold it to `size`."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import groupby
 from typing import NamedTuple
@@ -84,21 +84,28 @@ class _Transit(NamedTuple):
     kept: float  # its gradients from then on
 
 
+_NOTHING = _Transit(0, 0, 0, 0)
+_Point = tuple[float, float]  # the gradients made so far, and all that will go again
+
+
 class Peaks:
     def __init__(
         self, ranks: list[Rank], engine: Engine, held: Mapping[Piece, list[Holding]]
     ) -> None:
         self._ranks, self._engine, self._layout = ranks, engine, engine.layout
-        self._last = ranks[-1].pieces[-1]
+        self._last, self._is_fsdp = ranks[-1].pieces[-1], engine.name == FSDP
         self._transits = {piece: self._transit(holdings) for piece, holdings in held.items()}
+        # FSDP takes all that is outside the blocks as one unit.
+        outside = (w for piece in ranks[0].pieces if not piece.is_block for w in piece.weights)
+        self._root = self._transit(engine.holdings(outside)) if self._is_fsdp else _NOTHING
+        self._block = max(
+            (one for p, one in self._transits.items() if p.is_block), default=_NOTHING
+        )
 
     def _transit(self, holdings: list[Holding]) -> _Transit:
-        kept = sum(one.gradients for one in holdings)
-        if self._engine.name != FSDP:
-            return _Transit(0, 0, 0, kept)
-        figures = ((one.working, one.working_gradients, one.reduced) for one in holdings)
-        gathered, made, reduced = map(sum, zip((0, 0, 0), *figures, strict=True))
-        return _Transit(gathered, made, reduced, kept)
+        uses = "working", "working_gradients", "reduced", "gradients"
+        found = _Transit(*(sum(getattr(one, use) for one in holdings) for use in uses))
+        return found if self._is_fsdp else _NOTHING._replace(kept=found.kept)
 
     def highest(self, batch: int, micro_batches: int) -> Peak:
         samples = batch / self._layout.cp
@@ -106,76 +113,109 @@ class Peaks:
         return max((self._of(rank, sizes, samples, micro_batches) for rank in self._ranks), key=sum)
 
     def _sizes(self, piece: Piece, samples: float) -> _Sizes:
-        layout, style = self._layout, self._engine.request.checkpointing
+        layout, request = self._layout, self._engine.request
         saved = sum(_each_at(piece.saved, layout, samples))
         early, late = (
-            max(_each_at(r, layout, samples), default=0)
-            for r in (piece.early_rises, piece.late_rises)
+            max(_each_at(rises, layout, samples), default=0)
+            for rises in (piece.early_rises, piece.late_rises)
         )
-        # A region keeps the input that it gathered, and makes a whole output before it is scattered.
-        rest = piece.output_bytes * samples * (1 - 1 / layout.tp) * piece.is_block
-        inputs = piece.regions * rest
-        if (
-            style == SELECTIVE and layout.tp > 1
-        ):  # which keeps a scattered sum, and every other part
-            kept = piece.regions * (rest / 2 + piece.output_bytes * samples / layout.tp)
-            return _Sizes(saved + kept, early + kept + rest, late + kept + inputs + rest)
-        return _Sizes(saved + inputs * (not style), early + inputs + rest, late + inputs + rest)
+        # A region keeps the input that it gathered, and makes a whole output before scattering it.
+        share = piece.output_bytes * samples * piece.is_block / layout.tp
+        rest = share * (layout.tp - 1)
+        inputs, kept = piece.regions * rest, 0.0
+        if request.checkpointing == SELECTIVE and not request.compile:
+            kept = piece.regions * (rest / 2 + share) * (layout.tp > 1)
+            kept += 2 * piece.routed_bytes * samples / layout.tp * (layout.ep > 1)
+        beyond = kept + inputs + rest
+        return _Sizes(
+            saved + (kept if request.checkpointing else inputs), early + beyond, late + beyond
+        )
 
     def _of(self, rank: Rank, sizes: Mapping[Piece, _Sizes], samples: float, count: int) -> Peak:
-        engine = self._engine
         weights, gradients, state, temporary = (
             sum(getattr(one, use) for one in rank.holdings)
             for use in ("weights", "gradients", "state", "temporary")
         )
-        beside = gradients * (engine.name == DDP)  # its buckets
-        if engine.name != BUFFERS and not (engine.request.chunked_loss or self._layout.tp > 1):
-            beside += self._last.output_bytes * samples
-        waiting = sum(sizes[piece].saved * n for piece, n in rank.runs if piece is not self._last)
-        beside += (pipeline.in_flight(rank.index, self._layout, count) - 1) * waiting
+        engine, layout = self._engine, self._layout
+        has_logits = engine.name != BUFFERS and not (engine.request.chunked_loss or layout.tp > 1)
+        output = self._last.output_bytes * samples * has_logits  # which the usual loop keeps
+        later = *self._backward(rank, sizes), (gradients, temporary)
+        points = (
+            *((0.0, rest) for rest in self._forward(rank, sizes)),
+            *((made, rest + output) for made, rest in later),
+        )
         are_there = engine.name == BUFFERS or count > 1
-        points = [
-            (gradients if are_there else min(made, gradients), rest)
-            for made, rest in self._points(rank, sizes)
-        ]
-        made, rest = max(*points, (gradients, temporary), key=sum)
-        return Peak(weights, made, state, rest + beside)
+        made, rest = max(
+            ((gradients if are_there else min(made, gradients), rest) for made, rest in points),
+            key=sum,
+        )
+        buckets = gradients * (engine.name == DDP)
+        return Peak(
+            weights, made, state, rest + buckets + self._in_pipeline(rank, sizes, samples, count)
+        )
 
-    def _points(self, rank: Rank, sizes: Mapping[Piece, _Sizes]) -> Iterable[tuple[float, float]]:
-        """At each high point of the passes: the gradients made so far, and all that will go again.
+    def _in_pipeline(
+        self, rank: Rank, sizes: Mapping[Piece, _Sizes], samples: float, count: int
+    ) -> float:
+        """The other micro-batches' activations, and the buffers that receive them."""
+        layout, request = self._layout, self._engine.request
+        waiting = sum(sizes[piece].saved * n for piece, n in rank.runs if piece is not self._last)
+        hidden = max((piece.output_bytes for piece, _ in rank.runs if piece.is_block), default=0)
+        receiving = pipeline.receiving_bytes(
+            rank.index, request, hidden * samples / layout.tp, count
+        )
+        return (pipeline.in_flight(rank.index, layout, count) - 1) * waiting + receiving
 
-        FSDP has the weights outside the blocks whole throughout. Beside the block that is running,
-        it has the next one's weights and the last one's gradients in transit.
-        """
-        transits, stays = self._transits, self._layout.shard == "zero2"
-        outside = [transits[piece] for piece in rank.pieces if not piece.is_block]
-        root = _Transit(*map(sum, zip((0, 0, 0, 0), *outside, strict=True)))
-        block = max((transits[p] for p, _ in rank.runs if p.is_block), default=_Transit(0, 0, 0, 0))
-        is_fsdp = self._engine.name == FSDP
-        later = sum(transits[p].kept * n for p, n in rank.runs if p.is_block or not is_fsdp)
-        before, ahead, tail = root.gathered, block.gathered * (not stays), transits[self._last].made
+    def _ends(self, rank: Rank, left: Callable[[Piece], float]) -> Iterator[tuple[Piece, float]]:
+        """The first and last of each run of like pieces, with the sum of `left` over those before."""
+        before = 0.0
         for piece, count in rank.runs:
-            size, own = sizes[piece], transits[piece]
-            step = size.saved + own.gathered * (stays and piece.is_block)
-            kept = own.kept * (piece.is_block or not is_fsdp)
-            for passed in {0, count - 1}:
-                base, made = before + passed * step, later - (passed + 1) * kept
-                if piece.is_block:
-                    yield 0, base + size.early + 3 * own.gathered
-                    running = base + tail + ahead + own.made + own.reduced
-                    yield (
-                        made + kept * (not is_fsdp),
-                        running + own.gathered + size.late - own.made / 2,
-                    )
-                    yield made + kept, running
-                else:
-                    is_last = piece is self._last
-                    yield 0, base + size.early + ahead * is_last
-                    yield made, base + size.late + (ahead if is_last else tail + block.reduced)
-            before, later = before + count * step, later - count * kept
-        everything = sum(transits[piece].kept * n for piece, n in rank.runs)
-        yield everything, root.made + root.reduced
-        yield 0, 2 * root.gathered
+            yield piece, before
+            yield piece, before + (count - 1) * left(piece)
+            before += count * left(piece)
+
+    def _staying(self, piece: Piece) -> float:
+        """ZeRO-2 keeps a block's weights from its forward pass to its backward pass."""
+        return self._transits[piece].gathered * (piece.is_block and self._layout.shard == "zero2")
+
+    def _forward(self, rank: Rank, sizes: Mapping[Piece, _Sizes]) -> Iterator[float]:
+        """Beside a block's weights, FSDP has the buffer that they came in, and the next one's."""
+        root, block = self._root.gathered, self._block.gathered
+
+        def left(piece: Piece) -> float:
+            return sizes[piece].saved + self._staying(piece) + piece.cast_bytes / self._layout.tp
+
+        yield 2 * root
+        for piece, before in self._ends(rank, left):
+            yield (
+                root
+                + before
+                + sizes[piece].early
+                + block * (3 if piece.is_block else piece is self._last)
+            )
+
+    def _backward(self, rank: Rank, sizes: Mapping[Piece, _Sizes]) -> Iterator[_Point]:
+        """Beside a block, FSDP has the next one's weights and the last one's gradients in transit."""
+        root, block, transits = self._root, self._block, self._transits
+        ahead, head = block.gathered * (self._layout.shard != "zero2"), transits[self._last].made
+
+        def kept(piece: Piece) -> float:
+            return transits[piece].kept * (piece.is_block or not self._is_fsdp)
+
+        everything = sum(kept(piece) * count for piece, count in rank.runs)
+        alive = self._ends(rank, lambda piece: sizes[piece].saved + self._staying(piece))
+        for (piece, before), (_, unmade) in zip(alive, self._ends(rank, kept), strict=True):
+            own, base, late = transits[piece], root.gathered + before, sizes[piece].late
+            made = everything - unmade
+            if piece is self._last:
+                yield 0.0, base + late + ahead
+            elif not piece.is_block:
+                yield made - kept(piece), base + late + head + block.reduced
+            else:  # half of its own gradients are taken to be made when its activations peak
+                running = base + head + ahead + own.reduced + own.made
+                yield made - own.kept * self._is_fsdp, running + own.gathered + late - own.made / 2
+                yield made, running
+        yield everything + root.kept, root.made + root.reduced
 
 
 def _each_at(

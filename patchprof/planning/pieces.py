@@ -6,7 +6,8 @@ from functools import cached_property
 from typing import NamedTuple
 
 from ..results.layout import Layout
-from ..results.records import FORWARD, MODULE, TRAINABLE, Work
+from ..results.records import FORWARD, TRAINABLE, Work
+from ..results.setup import Setup
 from ..results.ties import holdings
 from ..sizing.parts import held_bytes
 from ..sizing.structure import GATHERED, Structure, is_within
@@ -46,7 +47,7 @@ class Piece:
     is_block: bool
     work: tuple[tuple[Division, GrowingWork], ...]
     saved: tuple[tuple[Division, Growth], ...]
-    # What else is alive at each of its high points, before and after it has made any gradient
+    # What else is alive at each of its high points, in the forward pass and after it
     early_rises: tuple[tuple[Division, Growth], ...]
     late_rises: tuple[tuple[Division, Growth], ...]
     weights: tuple[Weights, ...]
@@ -56,6 +57,7 @@ class Piece:
     gathered_bytes: float  # the outputs of layers that the model's plan gathers
     routed_bytes: float  # the tokens that go to its experts
     key_value_bytes: float
+    cast_bytes: float  # autocast's copies of its weights, if they last only for the forward pass
 
     def __hash__(self) -> int:
         return self._hash
@@ -73,9 +75,9 @@ class Piece:
 def pieces_of(sample: Sample, structure: Structure, shared_heads: float) -> list[Piece]:
     """The whole model's. `shared_heads` is the keys' share of the heads of queries and keys."""
     reader, found = _Reader(sample, structure, shared_heads), dict[Piece, Piece]()
-    earlier, pieces = Growth(held_bytes(sample.profile.modules), 0), []
+    earlier, pieces = Growth(held_bytes(sample.profile.modules), 0), list[Piece]()
     for part in sample.parts:
-        piece = reader.piece(part, earlier)
+        piece = reader.piece(part, earlier, casts=sum(one.cast_bytes for one in pieces))
         pieces.append(found.setdefault(piece, piece))
         earlier = total([earlier, *(one.saved for one in part.rows)])
     return [pieces[place] for place in sample.order]
@@ -87,28 +89,28 @@ class _Reader:
         self._tied = {h.weight.key for h in holdings(sample.profile.modules) if h.earlier_row >= 0}
         self._gathered = [n for n, style in structure.split_layers.items() if style == GATHERED]
 
-    def piece(self, part: GrowingPart, earlier: Growth) -> Piece:
-        """`earlier` is what was alive when it began."""
+    def piece(self, part: GrowingPart, earlier: Growth, casts: float) -> Piece:
+        """`earlier` is what was alive when it began, and `casts` what else was in forward."""
         structure = self._structure
         rows = [(self._division(one), one) for one in part.rows]
         named = {one.row.name: one for one in part.rows}
         output = part.rows[0] if part.is_block else named.get("")
-        marks = [
-            (
-                _is_early(one, work),
-                division,
-                Growth(mark.fixed - earlier.fixed, mark.each - earlier.each),
-            )
-            for division, one in rows
-            for work, mark in zip(one.work, one.marks, strict=True)
-        ]
+        rises: dict[bool, list[tuple[Division, Growth]]] = {True: [], False: []}
+        for division, one in rows:
+            for work, mark in zip(one.work, one.marks, strict=True):
+                is_early = work.kind.phase == FORWARD
+                fixed = mark.fixed - earlier.fixed - casts * is_early
+                rises[is_early].append((division, Growth(fixed, mark.each - earlier.each)))
+        weights, asked = tuple(self._weights(rows)), self._profile.asked or Setup()
+        is_cast = part.is_block and asked.checkpointing and str(asked.precision).endswith("-mixed")
         return Piece(
             is_block=part.is_block,
             work=tuple((division, work) for division, one in rows for work in one.work),
             saved=tuple((division, one.saved) for division, one in rows if any(one.saved)),
-            early_rises=_highest((at, rise) for is_early, at, rise in marks if is_early),
-            late_rises=_highest((at, rise) for is_early, at, rise in marks if not is_early),
-            weights=tuple(self._weights(rows)),
+            early_rises=_highest(rises[True]),
+            late_rises=_highest(rises[False]),
+            weights=weights,
+            cast_bytes=sum(2 * one.trained for one in weights) if is_cast else 0,
             output_bytes=output.output.each if output else 0,
             regions=sum(name in named for name in structure.regions),
             split_layers=sum(name in named for name in structure.split_layers),
@@ -147,11 +149,6 @@ class _Reader:
         work = (work for work in one.work if work.kind.phase == FORWARD)
         is_attention = (w for w in work if self._profile.operators[w.kind.op].kind == "attention")
         return sum(w.at(2).bytes - w.at(1).bytes for w in is_attention)
-
-
-def _is_early(one: GrowingRow, work: GrowingWork) -> bool:
-    """The model's own work in backward is that of its loss."""
-    return work.kind.phase == FORWARD or one.row.role != MODULE or not one.row.depth
 
 
 def _routed(experts: GrowingRow) -> float:

@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import product
 from typing import NamedTuple, TypeVar
 
@@ -11,7 +12,7 @@ from ..results.layout import CP, EP, PP, SHARDINGS, TP, Layout
 from ..results.spelling import spelled
 from ..sizing.checkpointing import SELECTIVE
 from ..sizing.errors import ImpossibleError
-from ..sizing.request import MASTER, Request
+from ..sizing.request import FSDP, MASTER, Request
 from .peaks import Peak
 from .request import PlanOptions
 from .result import Omissions
@@ -65,12 +66,22 @@ class Search:
         self._structure, self._seq = self._sampler.structure, self.clock.outlines.first.input.seq
         self._savings = self._ways_to_save()
 
+    @cached_property
+    def _fsdp_refusal(self) -> ImpossibleError | None:
+        try:
+            self._structure.check_fsdp()
+        except ImpossibleError as error:
+            return error
+        return None
+
     def candidates(self, gpus: int) -> Iterator[list[Candidate]]:
         """Those of each layout."""
         for layout in self._layouts(gpus):
             for shard, group in self._shardings(layout):
                 try:
                     request = self._request(layout, shard, group)
+                    if request.engine == FSDP and self._fsdp_refusal:
+                        raise self._fsdp_refusal
                     yield [
                         one
                         for saving in self._savings
@@ -79,11 +90,13 @@ class Search:
                 except (ImpossibleError, UnknownLinksError) as error:
                     self.omissions.add(type(error).__name__, error)
 
-    def _request(self, layout: Layout, shard: str | None, group: int | None) -> Request:
+    @property
+    def _may_use_master(self) -> bool:
         """ZeRO-1 is run with a master copy, unless the precision was chosen."""
-        is_master = (
-            shard == "zero1" and self.base.precision == "bf16-mixed" and not self.given.precision
-        )
+        return self.base.precision == "bf16-mixed" and not self.given.precision
+
+    def _request(self, layout: Layout, shard: str | None, group: int | None) -> Request:
+        is_master = shard == "zero1" and self._may_use_master
         return replace(
             self.base,
             **{axis: layout.sizes[axis] for axis in (TP, CP, PP, EP)},  # type: ignore[arg-type]
@@ -195,6 +208,8 @@ class Search:
         if layout.copies == 1:
             return [(chosen or "fsdp" if layout.splits else None, None)]
         usual = ["zero1" if self.base.precision == MASTER else "fsdp"]
+        if layout.pp > 1 and self._may_use_master:  # Megatron's pipelines take less memory
+            usual.append("zero1")
         if not (layout.splits or self.is_frugal):
             least = _DDP_BYTES * self._sampler.params * bool(self.base.mixed and not self.base.lora)
             usual = list(

@@ -36,6 +36,8 @@ from .server import PREFILL_CHUNK, Model, Server
 _WIDTHS = (1, 2, 4, 8, 16, 32)  # of a replica, where the GPUs are not given
 _USUAL_WIDTH = 8  # a wider one is tried only if none of the others fits
 _MOST_LINES = 8
+_BETWEEN_STEPS = 0.4e-3  # seconds, in which a server samples tokens and schedules the next step
+_PREFILL_SHARE = 0.9  # of a prefill's own time, since it shares a pass with a decode step
 _NOT_OF_A_SERVER = ("every_expert",)  # the codes of notes on the model's own code
 _COLUMNS = {
     "hardware": Column("GPU", str, is_text=True),
@@ -128,10 +130,10 @@ class _Replica:
 
     def stall(self, batch: int) -> float:
         """While a request generates its tokens, each of the others is replaced by a new one."""
-        return (batch - 1) * self.first_token / self.output if self.output else 0.0
+        return (batch - 1) * _PREFILL_SHARE * self.first_token / self.output if self.output else 0.0
 
     def token_seconds(self, batch: int) -> float:
-        return self.step(batch).seconds + self.stall(batch)
+        return self.step(batch).seconds + _BETWEEN_STEPS + self.stall(batch)
 
     def tokens_per_second(self, batch: int) -> float:
         waiting = self.first_token / self.output if self.output else 0.0
@@ -277,7 +279,10 @@ class _Serving:
             if self.options.rate
             else "fastest"
         )
-        parts = time.parts | {"others' prefills": best["stall_seconds"] or 0.0}
+        parts = time.parts | {
+            "others' prefills": best["stall_seconds"] or 0.0,
+            "scheduling": _BETWEEN_STEPS,
+        }
         times = {
             f"in {name}": part / seconds
             for name, part in sorted(parts.items(), key=lambda p: -p[1])

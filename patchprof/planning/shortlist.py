@@ -33,8 +33,11 @@ def shortlist(layouts: list[list[Candidate]]) -> list[tuple[Candidate, str | Non
 
 
 def _makes_needless(simpler: Candidate, other: Candidate) -> bool:
-    """Another axis is one more thing to set up, so it has to pay."""
-    return _axes(simpler) < _axes(other) and WORTH_IT * simpler.rate >= other.rate
+    """Another axis is one more thing to set up, so it has to pay. So has a pipeline's ZeRO-1."""
+    shards = simpler.step.layout.shard, other.step.layout.shard
+    is_torchs = other.step.layout.pp > 1 and shards == ("fsdp", "zero1")
+    is_simpler = _axes(simpler) < _axes(other) or (is_torchs and _axes(simpler) == _axes(other))
+    return is_simpler and WORTH_IT * simpler.rate >= other.rate
 
 
 def _axes(candidate: Candidate) -> frozenset[str]:

@@ -89,7 +89,6 @@ def of_weights(held: Holding, engine: Engine, is_block: bool) -> Iterator[Work]:
         yield collective(
             BACKWARD, ALL_REDUCE, 1, held.gradients, Replicas(count // shards, 1, spacing * shards)
         )
-        yield copy(BACKWARD, 1, held.working_gradients + held.reduced)
 
 
 def of_an_update(held: Holding, engine: Engine, micro_batches: int) -> Iterator[Work]:

@@ -78,6 +78,8 @@ def set_up(
     if request.prefill:
         family.fuse_attention()
     structure = Structure(family)
+    if request.checkpointing:
+        checkpointing.enable(structure, request.checkpointing)
     notes += family.make_steps_alike() if request.train else []
     model.train(request.train)
     precision = request.precision or SHORT_NAMES.get(dtype, str(dtype).removeprefix("torch."))
@@ -91,8 +93,6 @@ def set_up(
         if meshes:
             _split(built, request, meshes)
         _choose_loss(built, request)
-        if request.checkpointing:
-            checkpointing.enable(structure, request.checkpointing)
         if scheme:
             unpacked = torch.float32 if scheme.runs_in_float32 else dtype
             built.notes += quantize(family, scheme, request.mixed or unpacked)

@@ -17,6 +17,7 @@ from ..results.spelling import spelled
 from ..results.ties import distinct_weights
 from .errors import ImpossibleError
 from .parts import Part, condensed, held_bytes, parts_of, scaled
+from .request import MASTER, Request
 
 
 def ranks_of(is_block: Sequence[bool], layout: Layout) -> list[int]:
@@ -52,22 +53,26 @@ def transfers(rank: int, layout: Layout, size: int, micro_batches: int) -> Itera
             yield Work(phase, op, calls, 0, 0, calls * size, 0, "")._replace(**group)  # type: ignore[arg-type]
 
 
+def receiving_bytes(rank: int, request: Request, size: float, micro_batches: int) -> float:
+    """torch's pipelines keep a buffer for each message that a rank gets. Megatron's keep none."""
+    ends = (rank == 0) + (rank == request.layout.pp - 1)
+    messages = (2 * request.layout.virtual_stages - ends) * micro_batches
+    return 0 if request.precision == MASTER else messages * size
+
+
 class _Run(NamedTuple):
     """The run of all the blocks."""
 
     profile: Profile
     parts: list[Part]
     ranks: list[int]  # of each part
-    layout: Layout
-    micro_batches: int
+    request: Request
 
 
-def fullest_stage(
-    profile: Profile, blocks: Sequence[str], layout: Layout, micro_batches: int
-) -> Profile:
+def fullest_stage(profile: Profile, blocks: Sequence[str], request: Request) -> Profile:
     """The profile of the rank with the highest peak, which also lists every rank's work."""
-    parts = parts_of(profile, blocks)
-    run = _Run(profile, parts, ranks_of([p.is_block for p in parts], layout), layout, micro_batches)
+    parts, layout = parts_of(profile, blocks), request.layout
+    run = _Run(profile, parts, ranks_of([part.is_block for part in parts], layout), request)
     rows = [_rows_on(rank, run) for rank in range(layout.pp)]
     stages = tuple(
         Stage(
@@ -90,19 +95,20 @@ def fullest_stage(
 
 def _rows_on(rank: int, run: _Run) -> tuple[Row, ...]:
     """Every row, with only what this rank holds and does."""
-    profile = run.profile
+    profile, layout, count = run.profile, run.request.layout, run.request.micro_batches
     own = [part for part, at in zip(run.parts, run.ranks, strict=True) if at == rank]
     rows = [row for part in own for row in part.rows]
-    flying = in_flight(rank, run.layout, run.micro_batches)
+    flying = in_flight(rank, layout, count)
     waiting = sum(part.saved_bytes for part in own if part is not run.parts[-1])
     shift = held_bytes(rows) - held_bytes(profile.modules) + round((flying - 1) * waiting)
+    size = next(part.rows[0].activation_bytes for part in own if part.is_block) // count
+    shift += round(receiving_bytes(rank, run.request, size, count))
     found = {}
     for part, at in zip(run.parts, run.ranks, strict=True):
         for row in part.rows:
             found[row.name] = _moved(row, shift) if at == rank else _absent(row)
         shift -= part.saved_bytes * (at != rank)
-    size = next(part.rows[0].activation_bytes for part in own if part.is_block)
-    sent = transfers(rank, run.layout, size // run.micro_batches, run.micro_batches)
+    sent = transfers(rank, layout, size, count)
     keys = {weight.key for row in rows for weight in row.weights}
     root = profile.modules[0].name
     return tuple(

@@ -131,8 +131,7 @@ class _Job:
         result = replace(result, input=given, asked=findings.setup_of(built, request))
         notes += family.work_notes(result) + findings.assumptions(request)
         if request.layout.pp > 1:
-            blocks = built.structure.blocks
-            result = pipeline.fullest_stage(result, blocks, request.layout, request.micro_batches)
+            result = pipeline.fullest_stage(result, built.structure.blocks, request)
         return replace(
             result,
             kind=SIZING,

@@ -158,6 +158,13 @@ class Structure:
                 " attention, so its sequence cannot be split between those"
             )
 
+    def check_fsdp(self) -> None:
+        for name, weight in self.model.named_parameters():
+            if not weight.dim():
+                raise ImpossibleError(
+                    f"FSDP cannot shard {name_of(self.model)}: {name} is a scalar"
+                )
+
     def check_expert_parallel(self, ranks: int) -> None:
         kind = name_of(self.model)
         if not self.experts:

@@ -65,7 +65,7 @@ def test_a_kernel_has_a_fixed_cost_and_a_soft_maximum_of_its_two_limits():
         (curves.NHWC_DEPTHWISE, work("conv", 50, vector_macs=50, nhwc_macs=50), 4),
         (curves.UNALIGNED_CONVOLUTION, work("conv", 50, unaligned_macs=50), 1),
         (curves.ATTENTION, work("attend", 50), 1),
-        (curves.ATTENTION, work("attend", 50, phase="backward"), 5 / 4),
+        (curves.ATTENTION, work("attend", 50, phase="backward"), 5 / 4 * 73 / 63),
         (curves.ATTENTION, work("attend", 100, masked_macs=50, tiled_macs=300), 3),
         (curves.DECODING, work("attend", 50, vector_macs=50), 1),
         (curves.OTHER, work("add")._replace(flops=100), 4),

@@ -16,12 +16,16 @@ from patchprof.sizing.meta import meta_kernels
 
 GPU = patchprof.Peaks(1e12, 1e11, 2**20, link=1e10, network=1e9)
 SHARED = """model inputs seq image dtype precision quantize optimizer lora lora_targets decode gpus
-    shard tp trust_remote_code progress compile"""
+    shard tp trust_remote_code progress compile batch checkpointing accumulation global_batch
+    shard_group sequence_parallel cp pp virtual_stages ep chunked_loss"""
 
 
 @pytest.mark.parametrize(
     "name, own",
-    [("size", "batch device train checkpointing repeat"), ("plan", "hardware tokens efficiencies")],
+    [
+        ("size", "device train repeat"),
+        ("plan", "hardware tokens efficiencies output concurrency rate latency cache_dtype price"),
+    ],
 )
 def test_the_released_keywords_are_in_the_signature(name, own):
     function = getattr(patchprof, name)
@@ -97,5 +101,5 @@ def test_a_plan_leaves_out_only_the_set_ups_that_an_engine_refuses():
     model = nn.Sequential(square())
     model.scale = nn.Parameter(torch.ones(()))
     plan = patchprof.plan(model, inputs="3x8", hardware=GPU, gpus=2)
-    assert [row["shard"] for row in plan.rows()] == ["ddp"]
+    assert {row["shard"] for row in plan.rows()} == {"ddp", "zero1"}
     assert "left out: FSDP cannot shard Sequential" in " ".join(plan.notes)

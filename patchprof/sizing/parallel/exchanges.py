@@ -74,7 +74,7 @@ def keep_share(module: nn.Module, name: str, ranks: int, dim: int) -> None:
 
 def around(module: nn.Module, before: Move | None = None, after: Move | None = None) -> None:
     """Change the first tensor that goes into a module's ``forward``, and the first that it gives."""
-    inner = module.forward
+    own = vars(module).get("forward")
 
     def forward(*args: object, **kwargs: object) -> object:
         if before and args and isinstance(args[0], Tensor):
@@ -82,7 +82,8 @@ def around(module: nn.Module, before: Move | None = None, after: Move | None = N
         elif before:
             name, first = next((k, v) for k, v in kwargs.items() if isinstance(v, Tensor))
             kwargs[name] = before(first)
-        result = inner(*args, **kwargs)
+        # The class is read now, since FSDP replaces it, and transformers checkpoints by it.
+        result = (own or partial(type(module).forward, module))(*args, **kwargs)
         if after is None:
             return result
         return (after(result[0]), *result[1:]) if isinstance(result, tuple) else after(result)
