@@ -70,12 +70,17 @@ def _profiling(models: dict[str, Module], strict: bool, **options: Any) -> Itera
 @contextmanager
 def recording(recorder: Recorder) -> Iterator[Profile]:
     result = Profile.__new__(Profile)
+    failure: BaseException | None = None
     recorder.start()
     try:
         yield result
+    except (Exception, KeyboardInterrupt) as error:
+        failure = error
+        raise
     finally:
         recorder.stop()
-        vars(result).update(vars(take_snapshot(recorder)[0]))
+        vars(result).update(vars(take_snapshot(recorder, failure)[0]))
+        del failure  # its traceback holds this frame, and the cycle would keep the user's tensors
 
 
 def by_label(given: tuple[Any, ...]) -> dict[str, Module]:

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..hardware import devices, roofline
 from ..hardware.devices import Peaks
@@ -20,6 +20,9 @@ from ..results.measurements import Measurements, fields_of, guess_kind, set_view
 from ..results.records import Note
 from ..results.rows import Line
 from ..results.totals import without_masked
+
+if TYPE_CHECKING:
+    from ..advice import Advice
 
 
 class Profile(Measurements):
@@ -171,6 +174,18 @@ class Profile(Measurements):
     def estimated_seconds(self, device: str | Peaks | None = None, **efficiencies: float) -> float:
         """The seconds of `estimate`."""
         return self.estimate(device, **efficiencies).seconds
+
+    def advice(self, device: str | Peaks | None = None) -> list["Advice"]:
+        """Changes that would save time or memory on a device, the largest gain first.
+
+        A sound step gets none. Most kinds need a sizing, or ``profile(memory=True)``.
+
+        Args:
+            device: a name such as "H100", or its `Peaks`. The default is the profile's own.
+        """
+        from ..advice import advise
+
+        return advise(self, devices.peaks_for(self, device))
 
     def __getstate__(self) -> dict[str, Any]:
         return fields_of(self) if vars(self) else {}

@@ -9,7 +9,9 @@ from .compiled.source import hearing_compiled_calls
 from .events import Fields, Inputs, Observer, PricedCall, StackView
 from .mps import Mps
 from .observers.allocations import Storage
-from .observers.memory import MemoryTracker
+from .observers.contents import Contents
+from .observers.history import History, Stay
+from .observers.memory import MemoryTracker, name_of
 from .observers.shapes import shapes_in
 from .recorder import Recorder, calibrate, is_profiling
 from .snapshot import inclusive_seconds, take_snapshot
@@ -30,8 +32,10 @@ from .tree import Forest, Node, PhaseTotals
 __all__ = [
     "MARK",
     "CompilerWatch",
+    "Contents",
     "Fields",
     "Forest",
+    "History",
     "Inputs",
     "MemoryTracker",
     "Mps",
@@ -45,6 +49,7 @@ __all__ = [
     "Scope",
     "Site",
     "StackView",
+    "Stay",
     "Stopwatch",
     "Storage",
     "Swap",
@@ -60,6 +65,7 @@ __all__ = [
     "hearing_compiled_calls",
     "inclusive_seconds",
     "is_profiling",
+    "name_of",
     "receiver",
     "shapes_in",
     "storages_of",

@@ -11,6 +11,7 @@ from ..compat import Args, Kwargs, Overload, Result
 from ..results.records import FORWARD, UNKNOWN, Operator, Work
 from ..rules.alignment import CHECKS
 from ..rules.registry import Rule
+from ..rules.syncs import ALWAYS
 from ..rules.tensors import first
 from ..rules.traffic import reads_and_writes
 from ..rules.variants import Variant
@@ -184,6 +185,7 @@ class OperatorTotals:
             vector_macs=self.vector_macs,
             nhwc_macs=self.nhwc_macs,
             tiled_macs=self.tiled_macs,
+            syncs=self.calls if self.name in ALWAYS else 0,
         )
 
 
@@ -217,5 +219,5 @@ def _as_int(count: Any) -> int:
     return int(count.node.hint if hasattr(count, "node") else count)
 
 
-def describe(error: Exception) -> str:
+def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}".splitlines()[0][:200]

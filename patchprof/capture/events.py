@@ -25,6 +25,7 @@ class RecordingView(Protocol):
     forest: Forest
 
     def is_weightless(self) -> bool: ...
+    def note_fault(self, error: Exception) -> None: ...
 
 
 class StackView(Protocol):

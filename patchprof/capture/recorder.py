@@ -5,6 +5,7 @@ import threading
 import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from time import perf_counter
 from typing import Any, Protocol, TypeVar
 
 from torch.nn import Module
@@ -19,6 +20,7 @@ from .events import Observer
 from .mps import Mps
 from .observers.logs import CallLog, SpanLog
 from .observers.memory import MemoryTracker
+from .observers.padding import PaddingMasks
 from .observers.shapes import Shapes
 from .recording import Recording
 from .sources import (
@@ -142,12 +144,14 @@ class Recorder(Session):
         observers: Collection[Observer] = (),
         eager: bool = True,
     ) -> None:
-        observers = list(observers)
+        observers, origin = list(observers), perf_counter()
         observers += [CallLog("calls", calls)] if calls else []
-        observers += [SpanLog("trace", trace)] if trace else []
+        observers += [SpanLog("trace", trace, origin)] if trace else []
         observers += [Shapes()] if shapes or memory else []
-        observers += [MemoryTracker()] if memory else []
-        self.weights = WeightReader([one for one in observers if isinstance(one, MemoryTracker)])
+        observers += [MemoryTracker(origin if trace else None)] if memory else []
+        trackers = [one for one in observers if isinstance(one, MemoryTracker)]
+        observers += [PaddingMasks()] if trackers else []
+        self.weights = WeightReader([*trackers])
         forest, targets = Forest(models, ignored), self._rules(rules)
         recording = Recording(forest, targets, [*observers, self.weights], every_thread)
         super().__init__(recording, (eagerly if eager else compiled, *_COUNTING))

@@ -74,6 +74,7 @@ class Recording:
         self.excuses: dict[str, tuple[str, str]] = {}  # by uncounted name: a reason, and advice
         self.notes: set[Note] = set()
         self.fault = ""  # the first that an observer met
+        self.failed_in_backward: Node | None = None  # the owner of the graph node that last raised
         self.unwritten: dict[weakref.ref[UntypedStorage], Blank] = {}  # storages of empty tensors
         self.replays: Counter[tuple[Capture, PhaseTotals]] = Counter()  # by graph and caller
         self.began = next(scopes.moments)
@@ -83,6 +84,7 @@ class Recording:
         self.follow_compiled: Callable[..., AbstractContextManager[None]] | None = None
         self.is_compiled = False  # whether any graph ran compiled
         self.in_graphs: set[Node] = set()  # the modules that ran inside one
+        self.optimizers: Counter[tuple[str, bool]] = Counter()  # steps, as for `OptimizerUse`
         self.reports = 0
         self.paces = Paces()
         self.is_live = False

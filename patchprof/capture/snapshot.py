@@ -10,8 +10,10 @@ from .. import compat
 from ..hardware.datasheets import distinct_name
 from ..results.figures import WORK_COUNTS, combined, kind_of
 from ..results.measurements import Measurements
-from ..results.records import MODULE, Note, Operator, Row, Work
+from ..results.records import MODULE, Note, Operator, OptimizerUse, Row, Work
+from ..rules.syncs import ALWAYS
 from . import overhead, threads
+from .failures import failure_note
 from .meshes import name_world_axis
 from .recorder import Recorder
 from .recording import WEIGHTLESS, Recording
@@ -27,12 +29,16 @@ _ONEDNN = Note(
 )
 
 
-def take_snapshot(recorder: Recorder) -> tuple[Measurements, dict[Node, str]]:
-    """The profile so far, and the name that each node has in it."""
-    return threads.unobserved(_snapshot, recorder)
+def take_snapshot(
+    recorder: Recorder, error: BaseException | None = None
+) -> tuple[Measurements, dict[Node, str]]:
+    """The profile so far, and the name that each node has in it. `error` is what ended the run."""
+    return threads.unobserved(_snapshot, recorder, error)
 
 
-def _snapshot(recorder: Recorder) -> tuple[Measurements, dict[Node, str]]:
+def _snapshot(
+    recorder: Recorder, error: BaseException | None
+) -> tuple[Measurements, dict[Node, str]]:
     recording = recorder.recording
     forest, observers, clock = recording.forest, recording.observers, recording.clock
     if recording.is_live and (stack := threads.stack_of(recording)):
@@ -65,6 +71,7 @@ def _snapshot(recorder: Recorder) -> tuple[Measurements, dict[Node, str]]:
     )
     devices = {d: _device_name(d) for d in [d for d in accelerators if busy[d]] or accelerators}
     notes = [*sorted(recording.notes), *(note for one in observers for note in one.notes())]
+    notes[:0] = [] if error is None else [failure_note(error, recording, names)]
     notes += [_REPLAYED] * bool(recording.replays)
     notes += [Note("fault", recording.fault)] * bool(recording.fault)
     if "to_mkldnn" in operators and any(row.type == "RecursiveScriptModule" for row in rows):
@@ -78,6 +85,7 @@ def _snapshot(recorder: Recorder) -> tuple[Measurements, dict[Node, str]]:
         timed=timed,
         coded_notes=(*notes, *(Note("torch_lacks", text) for text in compat.loss_notes())),
         rank=_rank(),
+        optimizers=tuple(OptimizerUse(*key, steps) for key, steps in recording.optimizers.items()),
         **fields,
     )
     return profile, names
@@ -115,6 +123,7 @@ def _work_by_node(
     operators: dict[str, Operator] = {}
     busy: dict[str, bool] = {}
     listeners, may_repeat = recording.listeners["work_fields"], set()
+    host_reads: list[tuple[Node, int]] = []  # the positions of those that read the host's tensors
     for node in nodes:
         for stage, place in list(node.totals.items()):
             for totals in place.every_operator():
@@ -123,12 +132,17 @@ def _work_by_node(
                 work = totals.work(stage)
                 for listener in listeners:
                     work = work._replace(**listener(totals))
+                if work.syncs and totals.device == "cpu" and work.op in ALWAYS:
+                    host_reads.append((node, len(found[node])))
                 found[node].append(work)
                 if totals.error or work.op not in operators:
                     operators[work.op] = recording.describe(totals)
                 busy[totals.device] = busy.get(totals.device) or work.macs > 0
                 if totals.others:
                     may_repeat.add(node)
+    if busy.keys() - {"", "cpu"}:  # the model is elsewhere, so those wait for nothing
+        for node, position in host_reads:
+            found[node][position] = found[node][position]._replace(syncs=0)
     for (capture, caller), replays in list(recording.replays.items()):
         for module, work, operator, device in capture:
             counts: Any = {field: replays * getattr(work, field) for field in WORK_COUNTS}

@@ -22,9 +22,13 @@ def parts_of(tensor: Tensor) -> Iterator[Tensor]:
 
 
 def storages_of(tensor: Tensor) -> Iterator[torch.UntypedStorage]:
+    return (storage for _, storage in parts_with_storage(tensor))
+
+
+def parts_with_storage(tensor: Tensor) -> Iterator[tuple[Tensor, torch.UntypedStorage]]:
     for part in parts_of(tensor):
         try:
-            yield part.untyped_storage()
+            yield part, part.untyped_storage()
         except (RuntimeError, NotImplementedError):  # opaque, or a view made by a transform
             continue
 

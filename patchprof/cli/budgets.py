@@ -1,15 +1,22 @@
 """Limits on what a model may cost, for continuous integration."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from fractions import Fraction
 from typing import NamedTuple
 
+from ..advice import CODES, FROM_COUNTS
+from ..api.result import Profile
+from ..hardware import devices
+from ..hardware.devices import Peaks
+from ..reports import advising
 from ..reports.escaping import printable
-from ..results import amounts, changes, circumstances, units
+from ..results import amounts, changes, circumstances, names, units
 from ..results.measurements import Measurements
 
 _MOST_BLAMED = 5
+_ANY = "any"
+FAIL_ON = f"fail on advice with one of these codes, such as host_sync, or on {_ANY}"
 
 
 class Limit(NamedTuple):
@@ -86,6 +93,32 @@ def breaches(
             found.append(
                 f"the {name} budget cannot be checked, since these are uncounted: {missing}"
             )
+    return found
+
+
+def parse_codes(text: str) -> tuple[str, ...]:
+    codes = [code.strip() for code in text.split(",")]
+    checked = [names.check("advice code", code, [*CODES, _ANY]) for code in codes]
+    return CODES if _ANY in checked else tuple(checked)
+
+
+def needs_memory(limits: Collection[str], codes: Collection[str]) -> bool:
+    return "memory" in limits or not set(codes) <= set(FROM_COUNTS)
+
+
+def advice_breaches(
+    profile: Profile, codes: Collection[str], device: str | Peaks | None
+) -> list[str]:
+    """A line for each piece of advice with one of the codes, and for those left unchecked."""
+    if device is None and not devices.is_known(profile.device):
+        raise ValueError("advice is for a device, so --fail-on needs --hardware")
+    found = [
+        printable(f"over budget: {advising.sentence(one, profile)}")
+        for one in profile.advice(device)
+        if one.code in codes
+    ]
+    if profile.at_peak is None and (blind := [c for c in codes if c not in FROM_COUNTS]):
+        found.append(f"{', '.join(blind)} cannot be checked, since memory was not tracked")
     return found
 
 

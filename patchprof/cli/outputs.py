@@ -60,6 +60,7 @@ class Outputs:
         self.limits = {
             name: given[f"max_{name}"] for name in budgets.BUDGETS if f"max_{name}" in given
         }
+        self.codes: tuple[str, ...] = given.get("fail_on", ())  # of the advice that fails
         baseline = given.get("baseline", given.get("old"))
         self.baseline = None if baseline is None else load(baseline)
         if not self.baseline and any(limit.times_baseline for limit in self.limits.values()):
@@ -121,8 +122,11 @@ class Outputs:
             found.extend(
                 budgets.breaches(self.view(profile), self.limits, baseline, self.convention)
             )
+            if self.codes:
+                device = self.hardware.device(profile)
+                found.extend(budgets.advice_breaches(profile, self.codes, device))
 
-        status = self.attempt(check) if self.limits else 0
+        status = self.attempt(check) if self.limits or self.codes else 0
         if self.baseline and budgets.has_unknown_input(profile, self.limits, self.baseline):
             self.console.say(
                 "the baseline's input could not be compared, so it is taken to be the same"

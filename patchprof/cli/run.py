@@ -15,6 +15,7 @@ from ..results.measurements import with_notes
 from ..results.records import Note
 from ..results.spelling import as_flags
 from . import flags
+from .budgets import needs_memory
 from .console import Console
 from .elsewhere import Elsewhere
 from .outputs import Outputs
@@ -63,7 +64,7 @@ def main(options: Namespace, console: Console) -> int:
     session = _Session(options, outputs, rank, Shadowed(script.folder))
     with AfterTorch(session.begin):
         status = script.run()
-    verdict = session.end(status)
+    verdict = session.end(status, script.error)
     if script.was_interrupted and status == INTERRUPTED:
         raise ScriptInterrupt
     return status or verdict
@@ -85,15 +86,17 @@ class _Session:
         self._profile: Profile | None = None
         self._has_begun = self._is_delivered = False
         self._status = 0
+        self._error: BaseException | None = None  # that which ended the script
 
     def begin(self) -> None:
         self._has_begun = True
         self._attempt(self._watch_steps if self._options.steps else self._record)
 
-    def end(self, script_status: int) -> int:
+    def end(self, script_status: int, error: BaseException | None) -> int:
         """Returns the exit status for a script that gave none."""
         if not (self._has_begun or self._options.steps):  # it never imported torch
             self.begin()
+        self._error = error
         ended = f"the script ended with status {script_status}, so this may be part of its work"
         self._finish(
             *self._elsewhere.threads(), *[Note("script_failed", ended)] * bool(script_status)
@@ -125,7 +128,7 @@ class _Session:
             {},
             every_thread=True,
             eager=False,
-            memory=self._options.memory or "memory" in self._outputs.limits,
+            memory=self._options.memory or needs_memory(self._outputs.limits, self._outputs.codes),
             trace=any(formats.format_of(path) is formats.TRACE for path in self._outputs.paths),
             calls=self._options.by == "call",
         )
@@ -138,6 +141,8 @@ class _Session:
             self._attempt(partial(self._deliver, self._profile, notes))
 
     def _deliver(self, profile: Profile, last_notes: tuple[Note, ...]) -> None:
+        if (error := self._error) is not None:  # so that the profile says what and where
+            self._recording.__exit__(type(error), error, error.__traceback__)
         self._recording.close()
         steps = [Note("steps", self._steps.describe())] if self._steps else []
         notes = (*steps, *self._elsewhere.processes(), *last_notes)

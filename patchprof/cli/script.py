@@ -21,6 +21,7 @@ class Script:
             raise ValueError("name the script to run, as in: patchprof run train.py --epochs 1")
         self._command, self._is_module = command, is_module
         self.was_interrupted = False
+        self.error: BaseException | None = None  # that which ended it
         if is_module:
             self.folder = os.getcwd()
         elif not os.path.exists(command[0]):
@@ -55,7 +56,7 @@ class Script:
             uncaught = error  # its hook must not run as if it were handling it
         else:
             return 0
-        self.was_interrupted = isinstance(uncaught, KeyboardInterrupt)
+        self.error, self.was_interrupted = uncaught, isinstance(uncaught, KeyboardInterrupt)
         return _call_excepthook(uncaught)
 
     def _load(self, names: dict[str, Any]) -> CodeType:

@@ -9,8 +9,7 @@ from ..results.layout import AXES, Layout
 from ..results.measurements import Measurements
 from ..results.records import MODULE, PHASES
 from ..results.setup import DECODE, TRAIN, Setup
-from ..results.totals import bytes_by_use
-from . import outlook
+from . import memory, outlook
 
 _WORTH_LISTING = 2**20  # bytes. A host holds a few scalars for any device.
 
@@ -44,19 +43,9 @@ def phases(profile: Measurements) -> list[str]:
 
 
 def facts(profile: Measurements, peaks: Peaks | None, phase: str | None = None) -> list[str]:
-    tellers = (
-        _setup,
-        _sparsity,
-        _timing,
-        _batches,
-        _generation,
-        reprocessing,
-        _memory,
-        _peaks,
-        _collectives,
-        _ranks,
-    )
-    found = [tell(profile) for tell in tellers]
+    first = (_setup, _sparsity, _timing, _batches, _generation, reprocessing)
+    found = [tell(profile) for tell in first] + memory.sentences(profile)
+    found += [tell(profile) for tell in (_peaks, _collectives, _ranks)]
     return list(filter(None, found + (outlook.sentences(profile, peaks, phase) if peaks else [])))
 
 
@@ -149,17 +138,6 @@ def reprocessing(profile: Measurements) -> str:
         f"This code re-expands its whole cache at each decode step, in {layer}. A server would not,"
         " so it would decode faster and in less memory."
     )
-
-
-def _memory(profile: Measurements) -> str:
-    memory = profile.memory()
-    parts = {
-        **bytes_by_use(memory),
-        "peak": memory.peak,
-        "the allocator's own peak": profile.allocator_peak_bytes,
-    }
-    listed = ", ".join(f"{name} {units.size(size)}" for name, size in parts.items() if size)
-    return f"Memory: {listed}." if listed else ""
 
 
 def _peaks(profile: Measurements) -> str:

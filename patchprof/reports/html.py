@@ -4,8 +4,8 @@ from contextlib import suppress
 
 from ..hardware import devices
 from ..hardware.devices import Peaks
-from ..results.measurements import Measurements
-from . import header, lost_time, page_data
+from ..results.measurements import Measurements, explained_peak
+from . import advising, header, lost_time, memory, memory_chart, page_data
 from .pages import framed, page
 from .readable import SCOPE_NOTE
 from .remarks import NOTHING_UNCOUNTED, notes, shortfall
@@ -25,6 +25,7 @@ def render(profile: Measurements, convention: str, device: str | Peaks | None) -
         for phase in ([None, *ran] if len(ran) > 1 else [None])
     ]
     short = shortfall(profile)
+    advised_for, advice = advising.for_report(profile, device)
     return page(
         "profile.html",
         profile=profile,
@@ -35,6 +36,11 @@ def render(profile: Measurements, convention: str, device: str | Peaks | None) -
         warnings=short,
         scope_note=SCOPE_NOTE if profile.scopes else "",
         uses=page_data.memory_uses(profile),
+        peak=explained_peak(profile) if profile.peak_bytes else None,
+        chart=memory_chart.of(profile),
+        memory=memory,
+        advised_for=advised_for,
+        advice=[(one, advising.gain(one, profile)) for one in advice[:_TOP_PLACES]],
         lost_time_columns=lost_time.COLUMNS,
         roof=roof,
         plots_times=plots_times,

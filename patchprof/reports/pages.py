@@ -29,7 +29,11 @@ def _templates() -> jinja2.Environment:
         keep_trailing_newline=True,
     )
     environment.filters.update(
-        amount=units.count, size=units.size, duration=units.duration, printable=printable
+        amount=units.count,
+        size=units.size,
+        duration=units.duration,
+        printable=printable,
+        shape=units.shape,
     )
     environment.globals.update(share=units.share, size=units.size)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}

@@ -10,7 +10,7 @@ from tabulate import tabulate
 from ..results import units
 from ..results.measurements import Measurements
 from ..results.rows import Line
-from . import compiled, header, lost_time
+from . import advising, compiled, header, lost_time
 from .columns import COLUMNS, cell
 from .escaping import printable
 from .readable import SCOPE_NOTE, ran_once_cold
@@ -28,18 +28,23 @@ def render(profile: Measurements, selection: Selection, color: bool) -> str:
     heading = f"{header.title(profile)}: {header.setting(profile, selection.convention)}"
     head = [*wrapped([heading]), "", *_phases(profile, selection), ""]
     facts = header.facts(profile, selection.peaks(profile), selection.phase)
-    foot = [""]
+    operators, foot, advice = [], [], []
     if selection.by == "module":
-        foot += [*_operators(profile, selection), *_kernels(profile, selection)]
-        foot += _lost_time(profile, selection)
+        operators, advice = _operators(profile, selection), _advice(profile, selection)
+        foot += [*_kernels(profile, selection), *_lost_time(profile, selection)]
         facts += compiled.graph_breaks(profile)
         facts += [SCOPE_NOTE] if profile.scopes else []
-    foot += wrapped([*facts, *notes(profile)])
+    foot += wrapped([*facts, *notes(profile)]) + advice
     short = shortfall(profile, None, selection.phase)
     warnings = wrapped(short or [NOTHING_UNCOUNTED])
-    room = max(HEIGHT - len(head) - len(foot) - len(warnings) - 2, _LEAST_ROOM)
-    lines = selection.lines(profile, room)
-    report = head + _grid(lines, selection.keys(profile, lines)) + foot + warnings
+    room = HEIGHT - len(head) - len(foot) - len(warnings) - 3
+    lines = selection.lines(profile, max(room - len(operators), _LEAST_ROOM))
+    is_one_screen = selection.depth is None and selection.match is None
+    if is_one_screen and len(lines) + len(operators) > room and (advice or profile.at_peak):
+        # The table of operators gives way, since by="operator" has it whole.
+        operators, lines = [], selection.lines(profile, max(room, _LEAST_ROOM))
+    report = [*head, *_grid(lines, selection.keys(profile, lines)), "", *operators, *foot]
+    report += warnings
     if color:
         ruled = [n - 1 for n, line in enumerate(report) if line.startswith("--") and n]
         for number in (0, *ruled):
@@ -129,6 +134,16 @@ def _operators(profile: Measurements, selection: Selection) -> list[str]:
         keys = "operator calls flops seconds seconds_share flops_per_second bytes_per_second"
     ranked = sorted((line for line in lines if line[measure]), key=lambda line: -line[measure])
     return [*_grid(ranked[:_TOP_OPERATORS], keys.split()), ""] if ranked else []
+
+
+def _advice(profile: Measurements, selection: Selection) -> list[str]:
+    """It is for the whole step, so a report of one phase has none."""
+    device, found = advising.for_report(profile, selection.device)
+    if not found or selection.phase:
+        return []
+    shown, others = found[:_TOP_PLACES], ", ".join(one.code for one in found[_TOP_PLACES:])
+    items = [f"{n}. {advising.sentence(one, profile)}" for n, one in enumerate(shown, 1)]
+    return wrapped([f"What to change first on {device}{others and f' (then {others})'}:", *items])
 
 
 def _kernels(profile: Measurements, selection: Selection) -> list[str]:

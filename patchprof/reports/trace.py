@@ -1,4 +1,4 @@
-"""Module calls by thread, in the Chrome trace format that Perfetto opens."""
+"""Module calls by thread, and memory, in the Chrome trace format that Perfetto opens."""
 
 import json
 
@@ -30,7 +30,29 @@ def render(profile: Measurements) -> str:
                 "args": {"type": profile[span.module].type, "flops": span.flops},
             }
         )
+    events += _memory_track(profile, process)
     return json.dumps({"traceEvents": events, "otherData": {"notes": profile.notes}}) + "\n"
+
+
+def _memory_track(profile: Measurements, process: int) -> list[dict[str, object]]:
+    """Counters, with every use in each, since a viewer keeps a missing one at its last value."""
+    moments = profile.memory_timeline
+    uses = dict.fromkeys(use for moment in moments for use in moment.by_use)
+    return [
+        {
+            "ph": "C",
+            "name": name,
+            "pid": process,
+            "ts": moment.seconds * 1e6,
+            "args": sizes,
+        }
+        for moment in moments
+        if moment.seconds is not None
+        for name, sizes in (
+            ("memory", {"bytes": moment.bytes}),
+            ("memory by use", {use: moment.held(use) for use in uses}),
+        )
+    ]
 
 
 def _name(profile: Measurements, span: Span) -> str:

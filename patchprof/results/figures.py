@@ -63,6 +63,8 @@ _TABLE = (
     Figure("nhwc_macs", "channels-last MACs", AMOUNT, Work, "nhwc_macs", shown=HIDDEN),
     Figure("tiled_macs", "tiled MACs", AMOUNT, Work, "tiled_macs", shown=HIDDEN),
     Figure("fused_calls", "fused calls", TIMES, Work, "fused_calls", shown=HIDDEN),
+    Figure("syncs", "syncs", TIMES, Work, "syncs", shown=HIDDEN),
+    Figure("score_bytes", "scores moved", BYTES, Work, "score_bytes", shown=HIDDEN),
     Figure("operator_seconds", "time", SECONDS, Work, "seconds", merge=_longer, shown=HIDDEN),
     Figure("peak_bytes", "peak memory", BYTES, Work, "peak_bytes", merge=max, shown=HIDDEN),
 

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from . import names, released
 from .figures import flops_of
 from .layout import Layout, Stage
+from .peak import Moment, Peak
 from .records import (
     BENCHMARK,
     BLOCK,
@@ -27,6 +28,8 @@ from .records import (
     Memory,
     Note,
     Operator,
+    OptimizerUse,
+    Padding,
     Rank,
     Row,
     Span,
@@ -80,6 +83,10 @@ class Measurements:
     own_extras: dict[str, int] = field(default_factory=dict)  # what a program added to the views
     own_setup: dict[str, str] = field(default_factory=dict)
     stages: tuple[Stage, ...] = ()  # those of a sized pipeline, first to last
+    at_peak: Peak | None = None  # None unless memory was tracked
+    memory_timeline: tuple[Moment, ...] = ()  # the main device's, thinned
+    optimizers: tuple[OptimizerUse, ...] = ()
+    padding: Padding | None = None  # if memory was tracked, and a mask marked any
 
     @property
     def notes(self) -> tuple[str, ...]:
@@ -186,7 +193,10 @@ class Measurements:
         return sum(seconds.get(name, 0.0) for seconds in by_phase for name in phases)
 
     def memory(self, module: str | None = None) -> Memory:
-        """Bytes by use. Beyond weights and buffers, it needs ``profile(memory=True)``."""
+        """Bytes by use, each at its largest; ``at_peak`` has those that are alive together.
+
+        Beyond weights and buffers, it needs ``profile(memory=True)``.
+        """
         weights, rows = self._weights(module), list(self.walk(module))
         held = [sum(w.bytes for w in weights if w.role == r) for r in (TRAINABLE, FROZEN, BUFFER)]
         if self.peak_bytes is None:
@@ -324,6 +334,18 @@ class Measurements:
 
     def _weights(self, module: str | None) -> list[Weight]:
         return distinct_weights(self.walk(module))
+
+
+def explained_peak(profile: Measurements) -> Peak | None:
+    """``at_peak``, unless a program has given the profile another peak since."""
+    peak = profile.at_peak
+    return peak if peak and sum(peak.by_use.values()) == profile.peak_bytes else None
+
+
+def timeline_of(profile: Measurements) -> tuple[Moment, ...]:
+    """Likewise for ``memory_timeline``."""
+    highest = max((moment.bytes for moment in profile.memory_timeline), default=None)
+    return profile.memory_timeline if highest == profile.peak_bytes else ()
 
 
 def fields_of(profile: Measurements) -> dict[str, Any]:

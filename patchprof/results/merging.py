@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from .figures import combined, kind_of
 from .measurements import Measurements, with_notes
-from .records import BLOCK, MODULE, Note, Operator, Rank, Row, Timing, Weight, Work
+from .records import BLOCK, MODULE, Note, Operator, Padding, Rank, Row, Timing, Weight, Work
 from .setup import Generation, ModelFacts, ModelInput
 from .totals import parents_of
 
@@ -42,7 +42,7 @@ class _MergedRow:
         self.children: list[_MergedRow] = []
         self.seconds: dict[str, float] = {}
         self.seconds_within: dict[str, dict[str, float]] = {}
-        self.in_graph = False
+        self.in_graph, self.is_unused = False, True
         self.work: dict[Hashable, Work] = {}
         self.weights: dict[str, Weight] = {}
 
@@ -50,6 +50,7 @@ class _MergedRow:
         """Times are the slowest rank's, which is what a job waits for."""
         _keep_largest(self.seconds, row.seconds)
         self.in_graph |= row.in_graph
+        self.is_unused &= row.is_unused
         for scope, seconds in row.seconds_within.items():
             _keep_largest(self.seconds_within.setdefault(scope, {}), seconds)
         for work in row.work:
@@ -62,6 +63,7 @@ class _MergedRow:
             seconds=self.seconds if timed else {},
             seconds_within={scope: s if timed else {} for scope, s in self.seconds_within.items()},
             in_graph=self.in_graph,
+            is_unused=self.is_unused,
             work=tuple(self.work.values()),
             weights=tuple(self.weights.values()),
         )
@@ -147,6 +149,8 @@ def _together(one: Measurements, other: Measurements) -> Measurements:
     peaks = dict(one.peak_bytes_by_device)
     _keep_largest(peaks, other.peak_bytes_by_device)
     has_batches = len(one.batch_macs) == len(other.batch_macs)
+    fuller = max(one, other, key=lambda profile: profile.peak_bytes or 0)
+    has_peaks = None not in (one.peak_bytes, other.peak_bytes)
     both = replace(
         one,
         torch_version=_listed(one.torch_version, other.torch_version),
@@ -158,6 +162,9 @@ def _together(one: Measurements, other: Measurements) -> Measurements:
         peak_bytes_by_device=peaks
         if one.peak_bytes_by_device and other.peak_bytes_by_device
         else {},
+        at_peak=fuller.at_peak if has_peaks else None,
+        memory_timeline=fuller.memory_timeline if has_peaks else (),
+        padding=_padding(one.padding, other.padding),
         allocator_peak_bytes=_larger(one.allocator_peak_bytes, other.allocator_peak_bytes),
         batch_macs=tuple(map(add, one.batch_macs, other.batch_macs)) if has_batches else (),
         timing=_slower(one.timing, other.timing),
@@ -181,6 +188,11 @@ def _listed(one: str, other: str) -> str:
 
 def _larger(one: int | None, other: int | None) -> int | None:
     return None if one is None or other is None else max(one, other)
+
+
+def _padding(one: Padding | None, other: Padding | None) -> Padding | None:
+    """A job waits for its fullest batch, so the rank with the least padding sets the gain."""
+    return one and other and min(one, other, key=lambda mask: mask.padded / mask.tokens)
 
 
 def _slower(one: Timing | None, other: Timing | None) -> Timing | None:

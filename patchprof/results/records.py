@@ -12,6 +12,7 @@ OUTSIDE_NAME = "(outside)"
 # The codes of the notes that other stages look for
 INPUT_NOTE = "input"  # it only names a sizing's input
 LEFT_WHOLE_NOTE = "left_whole"  # the share of the weights that tensor parallelism does not split
+RAISED_NOTE, OUT_OF_MEMORY_NOTE = "raised", "out_of_memory"  # what the block raised, and where
 
 Shape = tuple[int, ...]
 
@@ -64,6 +65,8 @@ class Work(NamedTuple):
     nhwc_macs: int = 0  # those of `macs` in convolutions of channels-last tensors
     tiled_macs: int = 0  # what attention's `macs` amount to in whole tiles, or 0 if not known
     fused_calls: int = 0  # those of `calls` that a sizing fused into another's kernel
+    syncs: int = 0  # those of `calls` for which the host must wait for a GPU
+    score_bytes: int = 0  # those of `bytes` that are attention's scores, if memory was tracked
 
 
 class Weight(NamedTuple):
@@ -99,6 +102,7 @@ class Row(NamedTuple):
     input_shapes: tuple[Shape, ...] = ()
     seconds_within: dict[str, dict[str, float]] = {}  # by each scope in which the row ran
     in_graph: bool = False  # whether it ran inside a compiled graph, whose time `seconds` lacks
+    is_unused: bool = False  # memory was tracked, and its own forward work reached no loss
 
 
 class Call(NamedTuple):
@@ -176,8 +180,25 @@ class Timing(NamedTuple):
     graph_breaks: tuple[GraphBreak, ...] = ()
 
 
+class OptimizerUse(NamedTuple):
+    """A class of optimizer that stepped."""
+
+    type: str
+    could_fuse: bool  # it takes ``fused=True``, and was not given it
+    steps: int
+
+
+class Padding(NamedTuple):
+    """What the masks that went into a model say of its tokens."""
+
+    module: str  # the outermost that got one
+    shape: Shape  # of the last
+    tokens: int  # in all of them
+    padded: int
+
+
 class Memory(NamedTuple):
-    """Bytes by use. What was not tracked is None."""
+    """Bytes by use, each at its largest. What was not tracked is None."""
 
     trainable: int
     frozen: int

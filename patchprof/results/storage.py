@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeVar, get_args, get_origin, get_type_hint
 from . import names, released
 from .layout import SHARDINGS, Layout
 from .measurements import Measurements, fields_of, guess_kind, set_views
+from .peak import Moment, Peak
 from .records import KINDS, PHASES, ROLES, WEIGHT_ROLES
 from .setup import TASKS
 
@@ -258,5 +259,17 @@ def _check(profile: Measurements) -> None:
         raise ProfileFileError("it is damaged: it has no rows")
     if any(call.op not in operators for call in profile.calls):
         raise ProfileFileError("it is damaged: a call is to an operator that is not listed")
+    _check_memory(profile)
     if any(span.module not in seen for span in profile.spans):
         raise ProfileFileError("it is damaged: a span is of a module that is not listed")
+
+
+def _check_memory(profile: Measurements) -> None:
+    peaks = [profile.at_peak] if profile.at_peak else []
+    moments: list[Peak | Moment] = [*peaks, *profile.memory_timeline]
+    splits, phases = [one.by_use for one in moments], {one.phase for one in moments}
+    phases.update(*(peak.by_phase for peak in peaks))
+    if not phases.issubset(PHASES) or any(min(s.values(), default=0) < 0 for s in splits):
+        raise ProfileFileError("it is damaged: its memory has an unknown phase or a negative size")
+    if (padding := profile.padding) and not 0 < padding.padded <= padding.tokens:
+        raise ProfileFileError("it is damaged: its padding is no share of its tokens")

@@ -35,6 +35,11 @@ def rough_duration(seconds: float) -> str:
     return duration(rounded(seconds))
 
 
+def rough_size(value: float) -> str:
+    number, unit = size(value).split()
+    return f"{rounded(float(number)):g} {unit}"
+
+
 def rate(flops_per_second: float) -> str:
     return _scaled(flops_per_second, _PREFIXES) + "FLOP/s"
 

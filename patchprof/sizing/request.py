@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from ..results import names
-from ..results.layout import AXES, DP, SHARDINGS, Layout
+from ..results.layout import SHARDINGS, Layout
 from ..results.setup import DECODE, FORWARD_PASS, PREFILL, TRAIN
 from ..results.spelling import spelled
 from .errors import ImpossibleError

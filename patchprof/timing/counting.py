@@ -91,6 +91,8 @@ def _with_memory(counts: Measurements, memory: Measurements) -> Measurements:
         peak_bytes=memory.peak_bytes,
         peak_bytes_by_device=memory.peak_bytes_by_device,
         allocator_peak_bytes=memory.allocator_peak_bytes,
+        at_peak=memory.at_peak,
+        memory_timeline=memory.memory_timeline,
     )
 
 

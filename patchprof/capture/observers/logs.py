@@ -64,9 +64,9 @@ class CallLog(_CappedLog[Call]):
 
 
 class SpanLog(_CappedLog[Span]):
-    def __init__(self, option: str, cap: bool | int) -> None:
+    def __init__(self, option: str, cap: bool | int, origin: float) -> None:
         super().__init__(option, cap)
-        self._origin, self._threads = perf_counter(), _OpenSpans()
+        self._origin, self._threads = origin, _OpenSpans()
 
     def released(self) -> None:
         self._threads = _OpenSpans()  # a span that Ctrl-C left open holds frames

@@ -49,7 +49,8 @@ class SavedTensors:
             saved = list(compat.saved_values(graph_node, self._first))
             for storage in self._allocations.see(saved, UNKNOWN):
                 if not (storage.is_weight or storage.is_saved):
-                    storage.is_saved, owner = True, owner_of(graph_node)
+                    storage.set_saved(True)
+                    owner = owner_of(graph_node)
                     charges.entries.append((storage, owner, storage.size))
                     self._held[owner] += storage.size
                     self._total += storage.size
@@ -63,11 +64,12 @@ class SavedTensors:
 
     def _release(self, charges: _Charges) -> None:
         self._holds.discard(charges)
+        self._allocations.forget_freed()
         if charges.entries and self._at_most is None:
             self._at_most = self._held.copy()
         while charges.entries:
             storage, owner, size = charges.entries.pop()
-            storage.is_saved = False
+            storage.set_saved(False)
             self._held[owner] -= size
             self._total -= size
 

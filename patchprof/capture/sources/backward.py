@@ -60,6 +60,10 @@ def _watched(run: Function, outputs: object, args: Args, kwargs: Kwargs) -> Any:
         follow = next(filter(None, (stack.recording.follow_compiled for stack in stacks)), None)
         with follow(this, outputs, args, kwargs) if follow else eager.running_backward(stacks):
             return (gradients := run(outputs, *args, **kwargs))
+    except BaseException:
+        for stack in (*stacks, *this.helpers):  # a traceback does not show the graph's nodes
+            stack.recording.failed_in_backward = stack.top.node
+        raise
     finally:
         thread.backward = outer
         thread.update()

@@ -55,6 +55,8 @@ def enter(recording: Recording, optimizer: Optimizer, frame: FrameType) -> Phase
     if not (stack := _stack_for(recording, optimizer)):
         return None
     recording.begin_work()
+    could_fuse = not getattr(optimizer, "defaults", {}).get("fused", True)
+    recording.optimizers[type(optimizer).__name__, could_fuse] += 1
     stack.locate()
     caller = stack.top
     node = recording.forest.outside if caller.phase == BACKWARD else caller.node

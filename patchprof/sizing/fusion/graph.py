@@ -43,7 +43,7 @@ class Kernel:
     can_repeat: bool  # it draws no random numbers
     passes: int  # over its inputs, since statistics over a whole batch must be complete first
     traffic: int  # its bytes if it cannot fuse
-    live: int  # the bytes alive after it in the eager run, less those from before the step
+    position: int  # of its mark in the eager run's history
     writes: list[Access] = field(default_factory=list)
     # These come with the counted call, which may be of several kernels.
     place: PhaseTotals = field(init=False)

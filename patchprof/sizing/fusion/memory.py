@@ -1,39 +1,37 @@
 """The memory of a fused step: only some values exist, and each is freed after its last use."""
 
 from collections import Counter, defaultdict
-from collections.abc import Container
-from itertools import accumulate
 
-from ...capture import Node
-from ...results.records import BACKWARD, FORWARD
+from ...capture import Contents, History, Node, Stay
+from ...results.records import BACKWARD, FORWARD, OPTIMIZER
 from .graph import Buffer, Kernel, Value
 
 
-def live_bytes(
-    kernels: list[Kernel], buffers: list[Buffer], given: Container[Buffer], output_gradients: int
-) -> list[int]:
-    """After each kernel. `given` are the inputs, which were there before any kernel met them.
+def fused_history(
+    eager: History,
+    kernels: list[Kernel],
+    buffers: list[Buffer],
+    outputs: list[tuple[Contents, int]],
+) -> History:
+    """It has a mark for each kernel. `outputs` are those that need a gradient, with their bytes.
 
     A backward graph takes a whole gradient for each output, even one of zeros for unused logits.
     """
-    end = len(kernels)
-    changes = [0] * (end + 1)
-
-    def hold(size: int, start: int, stop: int | None) -> None:
-        changes[start] += size
-        changes[end if stop is None else stop] -= size
-
-    for buffer in buffers:
-        if buffer.is_temporary:
-            hold(-buffer.size, buffer.first_seen, buffer.freed)
-        elif buffer in given:
-            hold(buffer.size, 0, buffer.first_seen)
+    positions = [*(kernel.position for kernel in kernels), eager.clock]
+    replaced = {buffer.storage.contents for buffer in buffers if buffer.is_temporary}
+    stays = [stay for stay in eager.stays if stay.contents not in replaced]
+    keepers = _keepers(kernels)
+    last_backward = max((k.time for k in kernels if k.place.phase == BACKWARD), default=0)
     for buffer, (start, stop) in _lifetimes(kernels, buffers).items():
-        hold(buffer.size, start, stop)
+        contents = buffer.storage.contents
+        released = min(max(last_backward + 1, start), stop) if buffer in keepers else start
+        for begin, end, is_saved in ((start, released, True), (released, stop, False)):
+            stays.append(Stay(contents, buffer.size, positions[begin], positions[end], is_saved))
     if backward := [kernel for kernel in kernels if kernel.place.phase == BACKWARD]:
         first_product = next((kernel for kernel in backward if not kernel.can_fuse), backward[-1])
-        hold(output_gradients, backward[0].time, first_product.time)
-    return [k.live + change for k, change in zip(kernels, accumulate(changes), strict=False)]
+        for contents, size in outputs:
+            stays.append(Stay(contents, size, backward[0].position, first_product.position))
+    return History([eager.marks[position] for position in positions[:-1]], stays, eager.clock)
 
 
 def _lifetimes(kernels: list[Kernel], buffers: list[Buffer]) -> dict[Buffer, tuple[int, int]]:
@@ -72,9 +70,17 @@ def _write_over_inputs(kernels: list[Kernel], lives: dict[Buffer, tuple[int, int
 
 
 def saved_bytes(kernels: list[Kernel]) -> Counter[Node]:
-    """By the first module that keeps each buffer, which is the last to read it in backward."""
+    found: Counter[Node] = Counter()
+    for buffer, node in _keepers(kernels).items():
+        found[node] += buffer.size
+    return found
+
+
+def _keepers(kernels: list[Kernel]) -> dict[Buffer, Node]:
+    """The first module that keeps each buffer, which is the last to read it in backward."""
+    kernels = [kernel for kernel in kernels if kernel.place.phase != OPTIMIZER]
     first_backward = next((k.time for k in kernels if k.place.phase != FORWARD), len(kernels))
-    keepers = {
+    return {
         buffer: kernel.place.node
         for kernel in kernels[first_backward:]
         for read in kernel.reads
@@ -82,7 +88,3 @@ def saved_bytes(kernels: list[Kernel]) -> Counter[Node]:
         and not buffer.storage.is_weight
         and (read.value.maker is None or read.value.maker.time < first_backward)
     }
-    found: Counter[Node] = Counter()
-    for buffer, node in keepers.items():
-        found[node] += buffer.size
-    return found

@@ -2,7 +2,6 @@
 
 import weakref
 from collections import Counter
-from functools import cache
 
 import torch
 from torch import Tensor
@@ -11,7 +10,9 @@ from torch.nn import Module
 from ... import compat
 from ...api.batches import named_tensors
 from ...capture import (
+    Contents,
     Fields,
+    History,
     Inputs,
     MemoryTracker,
     Node,
@@ -19,12 +20,13 @@ from ...capture import (
     PricedCall,
     StackView,
     bytes_of,
+    name_of,
     storages_of,
 )
 from ...compat import Overload, Result
 from ...results.records import COLLECTIVE, OPTIMIZER
 from ...rules import recurrent, traffic
-from ...rules.lookup import builtin_rule, operator_name
+from ...rules.lookup import builtin_rule
 from ...rules.tensors import tensors_in
 from . import groups, memory, operators, saving
 from .graph import Access, Buffer, Kernel, Value
@@ -43,12 +45,14 @@ class FusingTracker(MemoryTracker):
     def __init__(self, model: Module, device: torch.device) -> None:
         super().__init__()
         self._model, self._device = model, device
+        self._eager = self.allocations.devices[str(device)].history
+        self._eager.can_thin = False
         self._kernels: list[Kernel] = []
         self._priced = 0  # the kernels that know their call
         self._buffers: list[Buffer] = []
         self._watches: dict[int, _Watch] = {}
         self._freed: list[_Watch] = []
-        self._output_gradients = 0  # bytes
+        self._outputs: list[tuple[Contents, int]] = []  # those with gradients, and their bytes
         self._costs = groups.Costs(Counter(), Counter())
         self._saved_by: Counter[Node] = Counter()
         self._over_images: set[OperatorTotals] = set()  # the 2D convolutions
@@ -61,6 +65,7 @@ class FusingTracker(MemoryTracker):
             self._note_kernel(operator, inputs, result)
 
     def call_priced(self, stack: StackView, call: PricedCall) -> None:
+        super().call_priced(stack, call)
         for kernel in self._kernels[self._priced :]:
             kernel.place, kernel.totals = call.place, call.totals
             if call.totals.rule.kind == recurrent.KIND:
@@ -79,7 +84,11 @@ class FusingTracker(MemoryTracker):
         if stack.token is self._model:
             self._note_freed()
             outputs = {id(tensor): tensor for _, tensor in named_tensors(result)}.values()
-            self._output_gradients = sum(bytes_of(one) for one in outputs if one.requires_grad)
+            self._outputs = [
+                (storage.contents, bytes_of(output))
+                for output in outputs
+                for storage in self.allocations.known(output)[: output.requires_grad]
+            ]
             for access in self._accesses(list(outputs)):
                 access.value.escapes = True
 
@@ -90,7 +99,7 @@ class FusingTracker(MemoryTracker):
             del self._watches[watch.key]
 
     def _note_kernel(self, operator: Overload, inputs: Inputs, result: Result) -> None:
-        name, (args, kwargs) = _name_of(operator), inputs
+        name, (args, kwargs) = name_of(operator), inputs
         rule = builtin_rule(name)
         if rule.kind == "view" or (rule.kind == "bookkeeping" and result is None):
             return
@@ -112,7 +121,7 @@ class FusingTracker(MemoryTracker):
             can_repeat=torch.Tag.nondeterministic_seeded not in getattr(operator, "tags", ()),
             passes=operators.passes(name, args),
             traffic=0 if can_fuse or not rule.traffic else int(rule.traffic(result, args, -1)),
-            live=self.allocations.devices[str(self._device)].live,
+            position=self._eager.clock - 1,
         )
         for read in kernel.reads:
             read.value.readers.append(kernel)
@@ -145,9 +154,9 @@ class FusingTracker(MemoryTracker):
             buffer.size, buffer.is_temporary = max(buffer.size, raw.nbytes()), False
         return buffer
 
-    def profile_fields(self, names: dict[Node, str]) -> Fields:
+    def history_and_peak(self, device: str) -> tuple[History, int]:
         """A snapshot asks for these before any other field, so the step is fused here."""
-        fields, kernels = super().profile_fields(names), self._kernels[: self._priced]
+        kernels = self._kernels[: self._priced]
         self._note_freed()
         for watch in self._watches.values():
             watch.buffer.values[-1].escapes = True
@@ -155,33 +164,26 @@ class FusingTracker(MemoryTracker):
         groups.set_depths(kernels)
         saving.rewire_backward(kernels)
         self._costs = groups.fuse(kernels)
-        self._saved_by = memory.saved_bytes([k for k in kernels if k.place.phase != OPTIMIZER])
-        device = self.allocations.devices[str(self._device)]
-        given = {b for b in self._buffers if b.freed is None and b.storage.key in device.arrivals}
-        lives = memory.live_bytes(kernels, self._buffers, given, self._output_gradients)
-        for kernel, live in zip(kernels, lives, strict=True):
-            most = self._most_live.get(kernel.totals, 0)
-            self._most_live[kernel.totals] = max(most, device.old + live)
-        peak = max(self._most_live.values(), default=fields["peak_bytes"])
-        by_device = fields["peak_bytes_by_device"] | {str(self._device): peak}
-        return fields | {"peak_bytes": peak, "peak_bytes_by_device": by_device}
+        self._saved_by = memory.saved_bytes(kernels)
+        if not kernels:
+            return super().history_and_peak(device)
+        history = memory.fused_history(self._eager, kernels, self._buffers, self._outputs)
+        for kernel, live in zip(kernels, history.totals(), strict=True):
+            self._most_live[kernel.totals] = max(self._most_live.get(kernel.totals, 0), live)
+        return history, max(self._most_live.values())
 
     def row_fields(self, node: Node) -> Fields:
-        return {"saved_bytes": self._saved_by[node]}
+        return super().row_fields(node) | {"saved_bytes": self._saved_by[node]}
 
     def work_fields(self, totals: OperatorTotals) -> Fields:
-        fields: Fields = {"peak_bytes": self._most_live.get(totals, 0)}
+        fields = super().work_fields(totals) | {"peak_bytes": self._most_live.get(totals, 0)}
         if totals.rule.kind not in (COLLECTIVE, recurrent.KIND):  # cuDNN runs a recurrent layer
             fields["bytes"] = self._costs.traffic[totals]
+            fields["score_bytes"] = fields["score_bytes"] * fields["bytes"] // (totals.bytes or 1)
             fields["fused_calls"] = max(totals.calls - self._costs.launches[totals], 0)
         if totals in self._over_images:  # a compiler lays their tensors out for cuDNN
             fields["nhwc_macs"] = totals.macs
         return fields
-
-
-@cache
-def _name_of(operator: Overload) -> str:
-    return operator_name(compat.qualified_name(operator))
 
 
 def _extent(tensor: Tensor, raw: torch.UntypedStorage) -> tuple[int, int]:

@@ -25,6 +25,14 @@ _ELEMENTWISE = ("_to_copy", "where", "masked_fill", "tril", "triu", "bitwise_and
 _CONSTANTS = {"zeros": 0, "ones": 1, "full": None, "new_zeros": 0, "new_ones": 1, "new_full": None}
 
 
+def note_nonzero_share(given: Tensor, weightless: Tensor) -> None:
+    """A real matrix that is moved to the meta device may be a mask of padding."""
+    is_small = given.dim() == 2 and 0 < given.numel() <= _MOST_READ_WHOLE
+    if is_small and not given.is_floating_point():
+        share = Fraction(int(given.count_nonzero()), given.numel())
+        KEPT_SHARES[weightless.untyped_storage()] = share
+
+
 class Masks:
     """Reads attention's masks, even those too large to hold.
 

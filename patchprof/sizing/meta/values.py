@@ -204,6 +204,8 @@ class KnownValues(compat.OwnMode):
         outputs = [tensor for tensor in tensors_in((result, written)) if tensor.is_meta]
         if name == "_to_copy" and not call[0][0].is_meta and call[0][0].dtype == torch.int64:
             self._most_integers = max(self._most_integers, _AXES * call[0][0].numel())
+        if name == "_to_copy" and outputs and not call[0][0].is_meta:
+            masks.note_nonzero_share(call[0][0], outputs[0])
         is_small = all(map(self._is_small, outputs))
         if is_known and is_small and outputs and not _is_arbitrary(name, operator):
             try:

@@ -1,0 +1,87 @@
+"""What activation checkpointing would save and cost, in a step that does not fit."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+
+from ..hardware import fitting
+from ..results import units
+from ..results.measurements import Measurements
+from ..results.peak import SAVED, SCORES, Moment
+from ..results.records import FORWARD, MODULE, OUT_OF_MEMORY_NOTE, RECOMPUTE, SIZING, Row, Work
+from ..results.totals import Totals, parents_of
+from . import places
+from .step import Advice, Step
+
+CODE = "checkpointing"
+_MOST_IN_A_BLOCK = 0.25  # of what is saved; a larger block is a stage, with blocks of its own
+
+
+def find(step: Step) -> Iterator[Advice]:
+    profile = step.profile
+    if not (step.timeline and _needs_room(step) and (blocks := _blocks(profile))):
+        return
+    inside = {row.name for name in blocks for row in profile.walk(name)}
+    if any(work.phase == RECOMPUTE for row, work in step.work() if row.name in inside):
+        return
+    saved, largest = blocks.total(), max(blocks.values())
+    dropped = max(saved - sum(_input_bytes(profile[name]) for name in blocks), 0)
+
+    def freed(moment: Moment) -> float:
+        """The block that is running holds all of its own again."""
+        held = min(moment.held(SAVED, SCORES), saved) - largest * (moment.module in inside)
+        return max(held, 0) * dropped / saved
+
+    def without_forward(row: Row, work: Work) -> Work | None:
+        return None if row.name in inside and work.phase == FORWARD else work
+
+    size, peak = step.bytes_saved(freed), profile.peak_bytes or 0
+    falls = f"the peak would fall to about {units.size(peak - size)}"
+    memory = step.peaks.memory or math.inf
+    outcome = "" if peak - size <= memory else ", which still does not fit"
+    text = (
+        f"The step does not fit, and {places.spoken(blocks)} save {units.size(saved)} for backward;"
+        f" checkpoint each of them, and {falls}{outcome}"
+    )
+    yield Advice(CODE, places.main(blocks), text, -step.seconds_saved(without_forward), size)
+
+
+def _needs_room(step: Step) -> bool:
+    """A real run that was tight has fitted, but a sized one may not."""
+    profile, memory = step.profile, step.peaks.memory
+    verdict = fitting.verdict(profile.peak_bytes or 0, memory) if memory else fitting.FITS
+    is_over = verdict == fitting.DOES_NOT_FIT or (
+        verdict == fitting.TIGHT and profile.kind == SIZING
+    )
+    return is_over or step.has_note(OUT_OF_MEMORY_NOTE)
+
+
+def _blocks(profile: Measurements) -> Counter[str]:
+    """The outermost modules with siblings of their own type, and the bytes that each saves."""
+    rows = profile.modules
+    saved = Totals(rows, profile.operators).whole("saved_bytes")
+    children = defaultdict(list)
+    for index, parent in enumerate(parents_of(rows)):
+        children[parent].append(index)
+    whole = sum(saved[root] for root in children[-1])
+
+    def under(parent: int) -> Iterator[int]:
+        types = Counter(rows[child].type for child in children[parent])
+        for child in (child for child in children[parent] if saved[child]):
+            row = rows[child]
+            if types[row.type] < 2 or not (row.calls and children[child] and row.role == MODULE):
+                yield from under(child)
+            elif saved[child] <= _MOST_IN_A_BLOCK * whole:
+                yield child
+            else:
+                inner = list(under(child))
+                yield from inner if 2 * sum(saved[one] for one in inner) > saved[child] else [child]
+
+    return Counter({rows[index].name: saved[index] for index in under(-1)})
+
+
+def _input_bytes(block: Row) -> float:
+    """What a checkpoint keeps. Only the outputs' bytes are known, and a block's are alike."""
+    outputs = sum(map(math.prod, block.output_shapes))
+    first = math.prod(block.input_shapes[0]) if block.input_shapes else 0
+    return block.activation_bytes * first / outputs if outputs else 0

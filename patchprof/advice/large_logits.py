@@ -1,0 +1,49 @@
+"""A loss that sets the peak, which a chunked one would not."""
+
+from collections.abc import Iterator
+
+from ..results import units
+from ..results.peak import LOSS, Moment
+from ..results.records import FORWARD
+from . import places
+from .step import Advice, Step
+
+CODE = "large_logits"
+_SOFTMAXES = ("log_softmax", "_log_softmax", "cross_entropy_loss")
+_CHUNKS = 8  # a chunked loss is taken to hold one part in so many
+
+
+def find(step: Step) -> Iterator[Advice]:
+    losses = [(r, w) for r, w in step.work() if w.op in _SOFTMAXES and w.phase == FORWARD]
+    if not (losses and step.timeline):
+        return
+    row, largest = max(losses, key=lambda pair: pair[1].bytes)
+    at_peak = max(step.timeline, key=lambda moment: moment.bytes)
+    if _is_chunked(step, largest.calls) or not at_peak.held(LOSS):
+        return
+
+    def freed(moment: Moment) -> float:
+        return moment.held(LOSS) * (1 - 1 / _CHUNKS)
+
+    held = at_peak.held(LOSS)
+    text = (
+        f"Logits and the loss hold {units.size(held)} at the peak ({held / at_peak.bytes:.0%});"
+        " run the output layer and the loss on a chunk of tokens at a time, or fuse the two"
+    )
+    yield Advice(CODE, _head(step) or row.name, text, bytes=step.bytes_saved(freed))
+
+
+def _is_chunked(step: Step, calls: int) -> bool:
+    asked, model = step.profile.asked, step.profile[places.whole(step.profile)]
+    passes = max(model.calls, asked.accumulation if asked else 1)
+    return bool(asked and asked.chunked_loss) or calls >= _CHUNKS // 2 * passes
+
+
+def _head(step: Step) -> str | None:
+    """The module whose matmul puts out the most elements in a call."""
+    outputs = {
+        row.name: work.activations // work.calls
+        for row, work in step.work()
+        if work.phase == FORWARD and work.activations and not work.score_bytes
+    }
+    return max(outputs, key=outputs.__getitem__, default=None)

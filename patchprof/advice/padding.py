@@ -1,0 +1,42 @@
+"""The share of the tokens that a mask marks as padding."""
+
+import math
+from collections.abc import Iterator
+
+from ..results.peak import INPUTS, KV_CACHE, LOSS, SAVED, SCORES, TEMPORARY
+from ..results.records import COLLECTIVE, OPTIMIZER, Row, Shape, Work
+from .step import Advice, Step, scaled
+
+CODE = "padding"
+_BY_TOKEN = (INPUTS, KV_CACHE, SAVED, SCORES, LOSS, TEMPORARY)
+
+
+def find(step: Step) -> Iterator[Advice]:
+    profile, padding = step.profile, step.profile.padding
+    # torch's own encoder may drop the padding by itself, and run on nested tensors.
+    if not padding or "_nested_tensor_from_mask" in profile.operators:
+        return
+    share = padding.padded / padding.tokens
+    rows = [row for row in profile.modules if _takes_tokens(row, padding.shape)]
+    names = {row.name for row in rows}
+
+    def unpadded(row: Row, work: Work) -> Work:
+        if row.name not in names or work.phase == OPTIMIZER or step.kind(work) == COLLECTIVE:
+            return work
+        weights = min(work.calls * sum(weight.bytes for weight in row.weights), work.bytes)
+        return (fewer := scaled(work, 1 - share))._replace(bytes=fewer.bytes + int(share * weights))
+
+    saved = sum(row.saved_bytes for row in profile.modules)
+    theirs = sum(row.saved_bytes for row in rows) / saved if saved else 1
+    text = (
+        f"{share:.0%} of the tokens are padding ({padding.padded:,} of {padding.tokens:,});"
+        " batch samples of like length, or pack them into full sequences"
+    )
+    size = step.bytes_saved(lambda moment: share * theirs * moment.held(*_BY_TOKEN))
+    yield Advice(CODE, padding.module, text, step.seconds_saved(unpadded), size)
+
+
+def _takes_tokens(row: Row, mask: Shape) -> bool:
+    """An image's tower or a decoder has tokens of its own, of which this mask says nothing."""
+    starts = [sorted(mask), [math.prod(mask)]]  # the batch may come second, or be flattened
+    return any(sorted(shape[: len(s)]) == s for shape in row.input_shapes for s in starts)

@@ -1,0 +1,63 @@
+"""A large matmul whose sizes miss the tensor cores."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+
+from ..results.records import Row, Work
+from . import places
+from .step import Advice, Step
+
+CODE = "unaligned_product"
+_ALIGNMENT, _BEST = 16, 128  # bytes in a row: what the quick kernels need, and what suits them best
+_WIDTHS = {"bfloat16": 2, "float16": 2, "float32": 4}
+_SMALLEST = 32  # padding a smaller size would add much to its work
+
+
+def find(step: Step) -> Iterator[Advice]:
+    groups: defaultdict[tuple[int, int], Counter[str]] = defaultdict(Counter)
+    for row, work in step.work():
+        if _is_unaligned(step, work) and (size := _odd_size(step, row, width := _width(work))):
+            groups[size, width][row.name] += work.unaligned_macs
+    largest = sorted(groups, key=lambda key: -groups[key].total())[: places.MOST_OF_A_KIND]
+    for size, width in largest:
+        yield _advice(step, groups[size, width], size, width)
+
+
+def _advice(step: Step, group: Counter[str], size: int, width: int) -> Advice:
+    def padded(row: Row, work: Work) -> Work:
+        is_changed = row.name in group and _is_unaligned(step, work)
+        return work._replace(unaligned_macs=0) if is_changed else work
+
+    least, best = (-(-size * width // unit) * unit // width for unit in (_ALIGNMENT, _BEST))
+    text = (
+        f"Matmuls in {places.spoken(group)} miss the tensor cores, since {size} is no multiple of"
+        f" {_ALIGNMENT // width}; pad it to {least}{f', or better to {best}' * (best != least)}"
+    )
+    return Advice(CODE, places.main(group), text, step.seconds_saved(padded))
+
+
+def _is_unaligned(step: Step, work: Work) -> bool:
+    """Scores are left to fused attention, which takes any length."""
+    return bool(work.unaligned_macs and not work.score_bytes) and step.kind(work) == "matmul"
+
+
+def _width(work: Work) -> int:
+    return _WIDTHS.get(work.dtype, 2)
+
+
+def _odd_size(step: Step, row: Row, width: int) -> int | None:
+    """Among its matrices' sides, its outputs' widths, or its children's, as for a tied head."""
+
+    def sides(rows: list[Row]) -> list[int]:
+        matrices = (w.shape for one in rows for w in one.weights if len(w.shape) > 1)
+        return [side for shape in matrices for side in shape[-2:]]
+
+    def choices() -> Iterator[list[int]]:
+        yield sides([row])
+        yield [shape[-1] for shape in row.output_shapes if shape]
+        yield sides(list(step.profile.walk(row.name, depth=1)))
+
+    for sizes in choices():
+        if odd := [size for size in sizes if size * width % _ALIGNMENT]:
+            return max(odd) if max(odd) >= _SMALLEST else None
+    return None

@@ -1,0 +1,80 @@
+"""The share of a model's tokens that its mask marks as padding."""
+
+import inspect
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import cast
+
+from torch import Tensor
+from torch.nn import Module
+
+from ...results.records import FORWARD, Padding, Shape
+from ...rules.masks import KEPT_SHARES
+from ...rules.tensors import has_values, tensors_in
+from ..events import Fields, Inputs, Observer, StackView
+from ..tree import Node
+
+_TOKENS, _PADDING = "attention_mask", "padding_mask"  # what a true entry marks, by the name's end
+
+
+class PaddingMasks(Observer):
+    """Reads the first mask that goes with a model call's own tokens. It never waits for a GPU."""
+
+    def __init__(self) -> None:
+        self._node: Node | None = None
+        self._shape: Shape = ()
+        self._tokens = 0
+        self._padded: int | Tensor = 0
+        self._is_looking = False
+
+    def module_called(self, stack: StackView, inputs: object) -> None:
+        node, module = stack.top.node, stack.top.node.module()
+        if stack.top.phase != FORWARD or module is None:
+            return
+        self._is_looking |= is_model_call(stack)
+        if self._is_looking and self._node in (None, node):
+            args, kwargs = cast(Inputs, inputs)
+            matrices = (one for one in tensors_in(inputs) if one.dim() == 2)
+            if sum(1 for _ in tensors_in(inputs)) > 1 and next(matrices, None) is not None:
+                self._read(node, _by_name(module, args or ()) | (kwargs or {}))
+
+    def _read(self, node: Node, arguments: Mapping[str, object]) -> None:
+        for name, mask in arguments.items():
+            is_named = name.endswith((_TOKENS, _PADDING))
+            if is_named and type(mask) is Tensor and _goes_with_tokens(mask, arguments):
+                if (marked := _nonzero(mask)) is not None:
+                    self._padded += marked if name.endswith(_PADDING) else mask.numel() - marked
+                    self._tokens += mask.numel()
+                    self._node, self._shape, self._is_looking = node, tuple(mask.shape), False
+                return
+
+    def profile_fields(self, names: dict[Node, str]) -> Fields:
+        self._padded = int(self._padded)
+        if self._node not in names or not self._padded:
+            return {}
+        return {"padding": Padding(names[self._node], self._shape, self._tokens, self._padded)}
+
+
+def is_model_call(stack: StackView) -> bool:
+    """Whether no other module made the call on top."""
+    return stack.beneath is None or not stack.beneath[3].node.in_model
+
+
+def _by_name(module: Module, args: tuple[object, ...]) -> dict[str, object]:
+    names = [str(position) for position in range(len(args))]
+    with suppress(TypeError, ValueError):  # TorchScript has no signature
+        names[:0] = list(inspect.signature(module.forward).parameters)
+    return dict(zip(names, args, strict=False))
+
+
+def _goes_with_tokens(mask: Tensor, arguments: Mapping[str, object]) -> bool:
+    """A decode step's mask covers its cache too, and a square bias is of pairs of tokens."""
+    others = (one for one in tensors_in(arguments) if one is not mask and not one.is_nested)
+    return mask.dim() == 2 and any(sorted(one.shape[:2]) == sorted(mask.shape) for one in others)
+
+
+def _nonzero(mask: Tensor) -> int | Tensor | None:
+    if has_values(mask):
+        return mask.count_nonzero()
+    share = KEPT_SHARES.get(mask.untyped_storage())
+    return None if share is None else round(share * mask.numel())
