@@ -6,9 +6,19 @@ from collections.abc import Iterator
 
 from ..hardware import fitting
 from ..results import units
+from ..results.layout import blocks_compute
 from ..results.measurements import Measurements
 from ..results.peak import SAVED, SCORES, Moment
-from ..results.records import FORWARD, MODULE, OUT_OF_MEMORY_NOTE, RECOMPUTE, SIZING, Row, Work
+from ..results.records import (
+    COLLECTIVE,
+    FORWARD,
+    MODULE,
+    OUT_OF_MEMORY_NOTE,
+    RECOMPUTE,
+    SIZING,
+    Row,
+    Work,
+)
 from ..results.totals import Totals, parents_of
 from . import places
 from .step import Advice, Step
@@ -32,8 +42,12 @@ def find(step: Step) -> Iterator[Advice]:
         held = min(moment.held(SAVED, SCORES), saved) - largest * (moment.module in inside)
         return max(held, 0) * dropped / saved
 
-    def without_forward(row: Row, work: Work) -> Work | None:
-        return None if row.name in inside and work.phase == FORWARD else work
+    def again(row: Row) -> Iterator[Work]:
+        """Backward has gathered any sharded weights already."""
+        for work in row.work if row.name in inside else ():
+            is_repeated = step.kind(work) != COLLECTIVE or blocks_compute(work.axis)
+            if work.phase == FORWARD and is_repeated:
+                yield work._replace(phase=RECOMPUTE)
 
     size, peak = step.bytes_saved(freed), profile.peak_bytes or 0
     falls = f"the peak would fall to about {units.size(peak - size)}"
@@ -43,7 +57,7 @@ def find(step: Step) -> Iterator[Advice]:
         f"The step does not fit, and {places.spoken(blocks)} save {units.size(saved)} for backward;"
         f" checkpoint each of them, and {falls}{outcome}"
     )
-    yield Advice(CODE, places.main(blocks), text, -step.seconds_saved(without_forward), size)
+    yield Advice(CODE, places.main(blocks), text, -step.seconds_added(again), size)
 
 
 def _needs_room(step: Step) -> bool:

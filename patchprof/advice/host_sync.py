@@ -16,7 +16,7 @@ _CAUSES = {
     **dict.fromkeys(("item", "_local_scalar_dense", "is_nonzero"), ("item() or bool()", _READ)),
     **dict.fromkeys(("to", "_to_copy", "copy"), ("tolist() or cpu()", _READ)),
     **{name: (f"{name}()", _READ) for name in ("equal", "allclose")},
-    "index": ("indexing by a mask", _SELECT),
+    **dict.fromkeys(("index", "index_put"), ("indexing by a mask", _SELECT)),
 }
 
 

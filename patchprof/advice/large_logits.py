@@ -4,12 +4,13 @@ from collections.abc import Iterator
 
 from ..results import units
 from ..results.peak import LOSS, Moment
-from ..results.records import FORWARD
+from ..results.records import FORWARD, Work
 from . import places
-from .step import Advice, Step
+from .step import Advice, Step, width_of
 
 CODE = "large_logits"
 _SOFTMAXES = ("log_softmax", "_log_softmax", "cross_entropy_loss")
+_ALIKE = 0.9  # the least ratio of two sizes that are the same, but for a shift by one position
 _CHUNKS = 8  # a chunked loss is taken to hold one part in so many
 
 
@@ -30,7 +31,8 @@ def find(step: Step) -> Iterator[Advice]:
         f"Logits and the loss hold {units.size(held)} at the peak ({held / at_peak.bytes:.0%});"
         " run the output layer and the loss on a chunk of tokens at a time, or fuse the two"
     )
-    yield Advice(CODE, _head(step) or row.name, text, bytes=step.bytes_saved(freed))
+    head = _head(step, largest)
+    yield Advice(CODE, row.name if head is None else head, text, bytes=step.bytes_saved(freed))
 
 
 def _is_chunked(step: Step, calls: int) -> bool:
@@ -39,11 +41,13 @@ def _is_chunked(step: Step, calls: int) -> bool:
     return bool(asked and asked.chunked_loss) or calls >= _CHUNKS // 2 * passes
 
 
-def _head(step: Step) -> str | None:
-    """The module whose matmul puts out the most elements in a call."""
-    outputs = {
-        row.name: work.activations // work.calls
+def _head(step: Step, softmax: Work) -> str | None:
+    """The last module whose matmul puts out about as many elements as the softmax takes."""
+    logits = softmax.bytes / (2 * width_of(softmax))
+    heads = [
+        row.name
         for row, work in step.work()
-        if work.phase == FORWARD and work.activations and not work.score_bytes
-    }
-    return max(outputs, key=outputs.__getitem__, default=None)
+        if work.phase == FORWARD and step.kind(work) == "matmul"
+        if _ALIKE * work.activations <= logits <= work.activations / _ALIKE
+    ]
+    return heads[-1] if heads else None

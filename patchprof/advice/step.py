@@ -1,6 +1,6 @@
 """A profiled step on a device, and what a change to it would save."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -12,6 +12,10 @@ from ..results.records import COLLECTIVE, OUT_OF_MEMORY_NOTE, RAISED_NOTE, Opera
 
 LEAST_GAIN = 0.02  # of the time, or of the peak
 Change = Callable[[Row, Work], Work | None]  # gives what the work becomes, or None if it goes
+_SIZES = (
+    *("macs", "flops", "bytes", "masked_macs", "unaligned_macs", "vector_macs", "nhwc_macs"),
+    *("tiled_macs", "score_bytes"),
+)
 
 
 class Advice(NamedTuple):
@@ -63,6 +67,11 @@ class Step:
         changed.operators = changed.operators | new_operators
         return self.seconds - likely_time(changed, self.peaks).seconds
 
+    def seconds_added(self, more: Callable[[Row], Iterable[Work]]) -> float:
+        rows = (row._replace(work=(*row.work, *more(row))) for row in self.profile.modules)
+        longer = replace(self.profile, modules=tuple(rows))
+        return likely_time(longer, self.peaks).seconds - self.seconds
+
     def bytes_saved(self, freed: Callable[[Moment], float]) -> int:
         """How far the peak falls if each moment holds that much less. Another may then set it."""
         before = [moment.bytes for moment in self.timeline]
@@ -87,7 +96,6 @@ def scaled(work: Work, factor: float) -> Work:
     return work._replace(**sizes)
 
 
-_SIZES = (
-    *("macs", "flops", "bytes", "masked_macs", "unaligned_macs", "vector_macs", "nhwc_macs"),
-    *("tiled_macs", "score_bytes"),
-)
+def width_of(work: Work) -> int:
+    """The bytes in an element of its results."""
+    return {"float32": 4, "float64": 8}.get(work.dtype, 2)

@@ -5,18 +5,17 @@ from collections.abc import Iterator
 
 from ..results.records import Row, Work
 from . import places
-from .step import Advice, Step
+from .step import Advice, Step, width_of
 
 CODE = "unaligned_product"
 _ALIGNMENT, _BEST = 16, 128  # bytes in a row: what the quick kernels need, and what suits them best
-_WIDTHS = {"bfloat16": 2, "float16": 2, "float32": 4}
 _SMALLEST = 32  # padding a smaller size would add much to its work
 
 
 def find(step: Step) -> Iterator[Advice]:
     groups: defaultdict[tuple[int, int], Counter[str]] = defaultdict(Counter)
     for row, work in step.work():
-        if _is_unaligned(step, work) and (size := _odd_size(step, row, width := _width(work))):
+        if _is_unaligned(step, work) and (size := _odd_size(step, row, width := width_of(work))):
             groups[size, width][row.name] += work.unaligned_macs
     largest = sorted(groups, key=lambda key: -groups[key].total())[: places.MOST_OF_A_KIND]
     for size, width in largest:
@@ -39,10 +38,6 @@ def _advice(step: Step, group: Counter[str], size: int, width: int) -> Advice:
 def _is_unaligned(step: Step, work: Work) -> bool:
     """Scores are left to fused attention, which takes any length."""
     return bool(work.unaligned_macs and not work.score_bytes) and step.kind(work) == "matmul"
-
-
-def _width(work: Work) -> int:
-    return _WIDTHS.get(work.dtype, 2)
 
 
 def _odd_size(step: Step, row: Row, width: int) -> int | None:

@@ -17,7 +17,8 @@ def by_arguments(name: str, args: Args, result: Result) -> bool:
         source = args[name == "copy"]
         is_blocking = args[2:] != (True,)
         return isinstance(source, Tensor) and result.is_cpu and not source.is_cpu and is_blocking
-    if name == "index":
+    # A single value is put by a kernel that needs no indices.
+    if name == "index" or (name == "index_put" and args[2].numel() > 1):
         masks = (index for index in tensors_in(args[1]) if index.dtype == torch.bool)
         return any(mask.device == result.device for mask in masks)
     return False

@@ -4,7 +4,6 @@ from collections import Counter
 from contextlib import ExitStack
 from functools import cache
 from time import perf_counter
-from typing import cast
 
 import torch
 from torch import Tensor
@@ -118,7 +117,9 @@ class MemoryTracker(Observer):
             self._roles.see_caches(inputs)
 
     def module_returned(self, stack: StackView, result: Result) -> None:
-        self._roles.see_gathered(cast(Module, stack.token), stack.top.node)
+        for token in stack.tokens():  # a caller's weights may be in this module's graph already
+            if isinstance(token, Module):
+                self._roles.see_gathered(token, self._recording.forest.find(token))
         if is_model_call(stack):
             self._roles.see_caches(result)
         if stack.top.phase != RECOMPUTE:

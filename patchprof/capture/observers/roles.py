@@ -45,7 +45,7 @@ class Roles:
             if packed := weights.packed_bytes(module):
                 allocations.devices["cpu"].add_old(Contents(role=WEIGHTS, holder=node), packed)
 
-    def see_gathered(self, module: Module, node: Node) -> None:
+    def see_gathered(self, module: Module, node: Node | None) -> None:
         """Under FSDP or ZeRO-3, a module that is running holds its gathered weights."""
         for storage in self._allocations.see(_parameters(module), UNKNOWN):
             storage.is_weight = True
