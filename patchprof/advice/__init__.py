@@ -36,8 +36,8 @@ FROM_COUNTS = tuple(
 
 
 def advise(profile: Measurements, peaks: Peaks) -> list[Advice]:
-    """By the larger of the shares of the time and of the peak that each would save."""
+    """By the sum of the shares of the time and of the peak that each would save."""
     step = Step(profile, peaks)
     found = (one for find in _FINDERS.values() for one in find(step))
-    worthwhile = (a for a in found if a.code == host_sync.CODE or step.gain(a) >= LEAST_GAIN)
-    return sorted(worthwhile, key=step.gain, reverse=True)
+    worthwhile = (a for a in found if a.code == host_sync.CODE or max(step.shares(a)) >= LEAST_GAIN)
+    return sorted(worthwhile, key=lambda one: -sum(step.shares(one)))

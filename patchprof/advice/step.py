@@ -78,9 +78,10 @@ class Step:
         after = [moment.bytes - freed(moment) for moment in self.timeline]
         return max(round(max(before, default=0) - max(after, default=0)), 0)
 
-    def gain(self, advice: Advice) -> float:
+    def shares(self, advice: Advice) -> tuple[float, float]:
+        """What it saves of the time, and of the peak."""
         of_time = advice.seconds / self.seconds if self.seconds else 0.0
-        return max(of_time, advice.bytes / (self.profile.peak_bytes or 1))
+        return of_time, advice.bytes / (self.profile.peak_bytes or 1)
 
     def _changed(self, change: Change) -> Measurements:
         rows = (

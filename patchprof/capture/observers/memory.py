@@ -67,6 +67,8 @@ class MemoryTracker(Observer):
     def kernel_ran(self, inputs: Inputs, result: Result, operator: Overload | None) -> None:
         read = self.allocations.see(inputs, UNKNOWN)
         written = self.allocations.see(result, NEW)
+        if not (read or written):  # such as the marker that torch puts around an optimizer's step
+            return
         self._roles.see_read(read)
         name = name_of(operator) if operator else ""
         if (kind := builtin_rule(name).kind) != "view":
