@@ -74,7 +74,7 @@ def spec_of(model, folder):
 def found_gain(before, spec, options):
     try:
         after = patchprof.size(spec, train=True, **options)
-    except (TypeError, ValueError) as error:
+    except ValueError as error:
         return f"not tried ({error})"
     seconds = before.estimated_seconds(DEVICE) - after.estimated_seconds(DEVICE)
     return f"{units.rough_duration(seconds)}, {units.size(before.peak_bytes - after.peak_bytes)}"

@@ -6,7 +6,7 @@ import pytest
 from ranks import on_ranks
 
 from patchprof.hardware.devices import DEVICES
-from patchprof.results import records
+from patchprof.results import peak, records
 from patchprof.results.measurements import Measurements
 from patchprof.rules import custom
 
@@ -55,6 +55,16 @@ def test_the_tutorial_shows_what_its_code_prints(capsys):
     assert shown.astext() in capsys.readouterr().out
 
 
+def test_the_tutorial_shows_the_advice_that_its_code_prints(capsys):
+    blocks = [block.astext() for block in parse(DOCS / "tutorial.rst").findall(literal_block)]
+    at = next(n for n, text in enumerate(blocks) if "def sized_step" in text)
+    exec("import patchprof, torch\nfrom torch import nn\n" + blocks[at], {})
+    printed = " ".join(capsys.readouterr().out.split())
+    assert [
+        part for part in blocks[at + 1].split("...") if " ".join(part.split()) not in printed
+    ] == []
+
+
 def test_generated_pages_are_current():
     generator = runpy.run_path(str(DOCS / "generate.py"))
     for name in generator["PAGES"]:
@@ -63,7 +73,8 @@ def test_generated_pages_are_current():
 
 def test_every_saved_field_is_described():
     kinds = records.Operator, records.Work, records.Weight, records.Row
-    kinds += records.Call, records.Span, records.Rank
+    kinds += records.Call, records.Span, records.Rank, records.Padding, records.OptimizerUse
+    kinds += peak.Peak, peak.LiveTensor, peak.Moment
     fields = {*Measurements.__dataclass_fields__, *(f for kind in kinds for f in kind._fields)}
     assert fields <= set(re.findall(r"``(\w+)``", (DOCS / "file-format.rst").read_text()))
 

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from ..results import units
 from ..results.peak import LOSS, Moment
 from ..results.records import FORWARD, Work
-from . import places
 from .step import Advice, Step, width_of
 
 CODE = "large_logits"
@@ -36,9 +35,9 @@ def find(step: Step) -> Iterator[Advice]:
 
 
 def _is_chunked(step: Step, calls: int) -> bool:
-    asked, model = step.profile.asked, step.profile[places.whole(step.profile)]
-    passes = max(model.calls, asked.accumulation if asked else 1)
-    return bool(asked and asked.chunked_loss) or calls >= _CHUNKS // 2 * passes
+    """Whether the softmax ran many times in each pass. A loop may call only a model's parts."""
+    passes = next((row.calls for row in step.profile.modules if row.calls), 1)
+    return calls >= _CHUNKS // 2 * passes
 
 
 def _head(step: Step, softmax: Work) -> str | None:

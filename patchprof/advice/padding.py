@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator
 
 from ..results.peak import INPUTS, KV_CACHE, LOSS, SAVED, SCORES, TEMPORARY
-from ..results.records import COLLECTIVE, OPTIMIZER, Row, Shape, Work
-from .step import Advice, Step, scaled
+from ..results.records import Row, Shape, Work
+from .step import Advice, Step
 
 CODE = "padding"
 _BY_TOKEN = (INPUTS, KV_CACHE, SAVED, SCORES, LOSS, TEMPORARY)
@@ -21,10 +21,7 @@ def find(step: Step) -> Iterator[Advice]:
     names = {row.name for row in rows}
 
     def unpadded(row: Row, work: Work) -> Work:
-        if row.name not in names or work.phase == OPTIMIZER or step.kind(work) == COLLECTIVE:
-            return work
-        weights = min(work.calls * sum(weight.bytes for weight in row.weights), work.bytes)
-        return (fewer := scaled(work, 1 - share))._replace(bytes=fewer.bytes + int(share * weights))
+        return step.rebatched(row, work, 1 - share) if row.name in names else work
 
     saved = sum(row.saved_bytes for row in profile.modules)
     theirs = sum(row.saved_bytes for row in rows) / saved if saved else 1

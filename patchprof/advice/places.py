@@ -34,6 +34,7 @@ def spoken(amounts: Counter[str]) -> str:
     """Such as "blocks.0.attention and 11 more"."""
     name, others = main(amounts), len(amounts) - 1
     said = {"": "the model", OUTSIDE_NAME: "code outside the model"}.get(name, name)
+    said = f"module {said}" if said.isdigit() else said
     return f"{said} and {others:,} more" if others else said
 
 

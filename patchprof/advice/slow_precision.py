@@ -11,7 +11,7 @@ from .step import Advice, Step
 CODE = "slow_precision"
 _HALVES = {"bf16": "bfloat16", "fp16": "float16"}
 _AMONG = 0.1  # with this share of the MACs in 16 bits, the model has chosen them
-_HEEDING = ("matmul", "einsum", "convolution")  # the kinds that TF32's switches govern
+_CUDNNS = ("convolution", "recurrent")  # the kinds that have a switch of their own
 
 
 def find(step: Step) -> Iterator[Advice]:
@@ -41,7 +41,7 @@ def _narrowing(step: Step, half: str) -> Iterator[Advice]:
 
 def _allowing_tf32(step: Step) -> Iterator[Advice]:
     def is_slow(work: Work) -> bool:
-        return bool(work.macs) and precision_of(work) == "fp32" and step.kind(work) in _HEEDING
+        return bool(work.macs) and precision_of(work) == "fp32"
 
     def allowed(row: Row, work: Work) -> Work:
         return work._replace(precision="tf32") if is_slow(work) else work
@@ -50,7 +50,7 @@ def _allowing_tf32(step: Step) -> Iterator[Advice]:
         group = places.summed((row.name, work.macs) for row, work in slow)
         switches = {
             "set torch.backends.cudnn.allow_tf32"
-            if step.kind(work) == "convolution"
+            if step.kind(work) in _CUDNNS and "cell" not in work.op
             else 'call torch.set_float32_matmul_precision("high")'
             for _, work in slow
         }

@@ -8,7 +8,15 @@ from ..hardware.devices import Peaks
 from ..hardware.estimate import USUAL, Efficiencies, UnknownLinksError, likely_time
 from ..results.measurements import Measurements, timeline_of
 from ..results.peak import Moment
-from ..results.records import COLLECTIVE, OUT_OF_MEMORY_NOTE, RAISED_NOTE, Operator, Row, Work
+from ..results.records import (
+    COLLECTIVE,
+    OPTIMIZER,
+    OUT_OF_MEMORY_NOTE,
+    RAISED_NOTE,
+    Operator,
+    Row,
+    Work,
+)
 
 LEAST_GAIN = 0.02  # of the time, or of the peak
 Change = Callable[[Row, Work], Work | None]  # gives what the work becomes, or None if it goes
@@ -38,7 +46,9 @@ class Advice(NamedTuple):
 
 class Step:
     def __init__(self, profile: Measurements, peaks: Peaks) -> None:
-        self.profile, self.peaks, self.timeline = profile, peaks, timeline_of(profile)
+        # A pipeline's rows are those of its fullest stage, so gains are that stage's.
+        self.profile = replace(profile, stages=())
+        self.peaks, self.timeline = peaks, timeline_of(profile)
         try:
             self.seconds = self.seconds_with(USUAL)
         except UnknownLinksError:  # no finding changes a collective, so gains are still known
@@ -66,6 +76,17 @@ class Step:
         changed = self._changed(change)
         changed.operators = changed.operators | new_operators
         return self.seconds - likely_time(changed, self.peaks).seconds
+
+    def rebatched(self, row: Row, work: Work, factor: float) -> Work:
+        """For that many times as many tokens. Weights are still read and updated once."""
+        if work.phase == OPTIMIZER or self.kind(work) == COLLECTIVE:
+            return work
+        weights = work.calls * sum(weight.bytes for weight in row.weights) if work.macs else 0
+        fixed = min(weights, work.bytes)
+        return scaled(work, factor)._replace(bytes=fixed + round(factor * (work.bytes - fixed)))
+
+    def after(self, change: Change) -> "Step":
+        return Step(self._changed(change), self.peaks)
 
     def seconds_added(self, more: Callable[[Row], Iterable[Work]]) -> float:
         rows = (row._replace(work=(*row.work, *more(row))) for row in self.profile.modules)

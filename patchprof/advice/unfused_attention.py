@@ -10,20 +10,24 @@ from .step import Advice, Step, scaled
 
 CODE = "unfused_attention"
 _FUSED = "fused_attention"
+_FOR_ONE_BY_HAND = "call scaled_dot_product_attention, or flex_attention if it changes the scores"
+_FOR_A_FALLBACK = (
+    "scaled_dot_product_attention found no fused kernel, so give it 16-bit tensors of four"
+    " dimensions"
+)
 
 
 def find(step: Step) -> Iterator[Advice]:
-    # On the CPU, torch's own attention may spell the scores out, where a GPU's kernel would not.
-    by_hand = (
-        (row.name, work.score_bytes)
-        for row, work in step.work()
-        if work.score_bytes and work.macs and step.kind(work) != "attention"
-    )
-    if not (group := places.summed(by_hand)):
+    matmuls = [(row, work) for row, work in step.work() if work.score_bytes and work.macs]
+    fell_back = {row.name for row, work in matmuls if step.kind(work) == "attention"}
+    # The CPU has no fused kernel for some arguments, such as dropout, that a GPU's takes.
+    excused = fell_back if step.profile.device == "cpu" else set()
+    scores = ((row.name, work.score_bytes) for row, work in matmuls if row.name not in excused)
+    if not (group := places.summed(scores)):
         return
 
     def fused(row: Row, work: Work) -> Work | None:
-        if not work.score_bytes or step.kind(work) == "attention":
+        if not work.score_bytes or row.name in excused or step.kind(work) == "attention":
             return work
         left = work.bytes - work.score_bytes
         if work.macs:  # one kernel stands for the two matmuls of a pass, or more
@@ -34,10 +38,8 @@ def find(step: Step) -> Iterator[Advice]:
 
     most = max((moment.held(SCORES) for moment in step.timeline), default=0)
     amount = f"up to {units.size(most)} of scores" if most else "its scores"
-    text = (
-        f"Attention in {places.spoken(group)} holds {amount} in memory; call"
-        " scaled_dot_product_attention, or flex_attention if it changes the scores"
-    )
+    remedy = _FOR_A_FALLBACK if places.main(group) in fell_back else _FOR_ONE_BY_HAND
+    text = f"Attention in {places.spoken(group)} holds {amount} in memory; {remedy}"
     seconds = step.seconds_saved(fused, **{_FUSED: Operator("attention", deepspeed=True)})
     size = step.bytes_saved(lambda moment: moment.held(SCORES))
     yield Advice(CODE, places.main(group), text, max(seconds, 0.0), size)

@@ -85,7 +85,9 @@ def _snapshot(
         timed=timed,
         coded_notes=(*notes, *(Note("torch_lacks", text) for text in compat.loss_notes())),
         rank=_rank(),
-        optimizers=tuple(OptimizerUse(*key, steps) for key, steps in recording.optimizers.items()),
+        optimizers=tuple(
+            OptimizerUse(*key, steps) for key, steps in (+recording.optimizers).items()
+        ),
         **fields,
     )
     return profile, names

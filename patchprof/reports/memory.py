@@ -32,7 +32,7 @@ def when(peak: Peak) -> str:
 
 
 def module_title(name: str) -> str:
-    return name or "(model)"
+    return f"module {name}" if name.isdigit() else name or "(model)"
 
 
 def use_title(use: str) -> str:

@@ -138,8 +138,8 @@ def _operators(profile: Measurements, selection: Selection) -> list[str]:
 
 def _advice(profile: Measurements, selection: Selection) -> list[str]:
     """It is for the whole step, so a report of one phase has none."""
-    device, found = advising.for_report(profile, selection.device)
-    if not found or selection.phase:
+    device, found = ("", []) if selection.phase else advising.for_report(profile, selection.device)
+    if not found:
         return []
     shown, others = found[:_TOP_PLACES], ", ".join(one.code for one in found[_TOP_PLACES:])
     items = [f"{n}. {advising.sentence(one, profile)}" for n, one in enumerate(shown, 1)]

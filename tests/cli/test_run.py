@@ -57,7 +57,7 @@ def test_arguments_and_exit_status_are_the_scripts(cli):
 
 def test_a_crash_shows_the_scripts_traceback_and_what_was_counted(cli):
     status, out, err = cli("run script.py fail")
-    assert status == 1 and "Sequential" in out
+    assert status == 1 and "Sequential" in out and "raised KeyError at script.py:" in out
     assert err.endswith('KeyError: "the script\'s own"\n') and "cli" not in err
 
 

@@ -276,3 +276,32 @@ def test_compiled_code_is_timed_compiled():
     print(p.report())
     assert (p.macs(), p.uncounted, p.seconds("0")) == (2 * 64 * 1024**2, {}, None)
     assert p.seconds("") > 0
+
+
+def test_what_the_allocator_holds_beside_the_block_is_given():
+    model, x = nn.ReLU(), torch.ones(MIB, device="cuda")
+
+    def untouched():
+        with patchprof.profile(model, memory=True) as p:
+            model(x)
+        return p.at_peak.untouched_bytes
+
+    before, leak = untouched(), torch.ones(64 * MIB // 4, device="cuda")
+    assert untouched() - before == leak.nbytes
+
+
+def test_a_real_out_of_memory_error_is_explained():
+    whole = torch.cuda.get_device_properties(0).total_memory
+    model = nn.Sequential(square(), Custom(lambda m, x: x.new_empty(whole))).cuda()
+    with pytest.raises(torch.OutOfMemoryError), patchprof.profile(model, memory=True) as p:
+        model(batch().cuda())
+    assert p.coded_notes[0].code == "out_of_memory" and " in 1 at " in p.notes[0]
+    assert sum(p.at_peak.by_use.values()) == p.peak_bytes
+
+
+def test_only_reads_of_the_gpus_tensors_are_syncs():
+    reads = Custom(lambda m, x: (x.sum().item(), x.tolist()))
+    model = nn.Sequential(square(), reads, Custom(lambda m, x: torch.ones(1).item())).cuda()
+    with patchprof.profile(model, memory=True) as p:
+        model(batch().cuda())
+    assert [sum(work.syncs for work in p[name].work) for name in "12"] == [2, 0]

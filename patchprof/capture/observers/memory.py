@@ -123,7 +123,8 @@ class MemoryTracker(Observer):
             if isinstance(token, Module):
                 self._roles.see_gathered(token, self._recording.forest.find(token))
         if is_model_call(stack):
-            self._roles.see_caches(result)
+            given = compat.call_inputs(stack.frame) if stack.frame else None  # it may have grown
+            self._roles.see_caches([result, given])
         if stack.top.phase != RECOMPUTE:
             self._saved.see_graph(result, stack.owner_of)
 

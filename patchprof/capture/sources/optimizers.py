@@ -55,14 +55,20 @@ def enter(recording: Recording, optimizer: Optimizer, frame: FrameType) -> Phase
     if not (stack := _stack_for(recording, optimizer)):
         return None
     recording.begin_work()
-    could_fuse = not getattr(optimizer, "defaults", {}).get("fused", True)
-    recording.optimizers[type(optimizer).__name__, could_fuse] += 1
     stack.locate()
+    recording.optimizers[_kind(optimizer)] += 1
+    if isinstance(stack.token, Optimizer):  # which only wraps this one
+        recording.optimizers[_kind(stack.token)] -= 1
     caller = stack.top
     node = recording.forest.outside if caller.phase == BACKWARD else caller.node
     stack.push(optimizer, frame, node.totals_in((OPTIMIZER, caller.within)))
     threads.notify(stack, "optimizer_seen", optimizer)
     return caller
+
+
+def _kind(optimizer: Optimizer) -> tuple[str, bool]:
+    """Its class, and whether it takes ``fused=True`` and was not given it."""
+    return type(optimizer).__name__, not getattr(optimizer, "defaults", {}).get("fused", True)
 
 
 def _before(optimizer: Optimizer, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:

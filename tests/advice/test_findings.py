@@ -1,0 +1,200 @@
+"""What each finding must see, and what it must leave alone."""
+
+from dataclasses import replace
+
+import mistakes
+import pytest
+import torch
+from helpers import Custom
+from torch import nn
+from torch.nn import functional as F
+
+import patchprof
+from patchprof.advice import FROM_COUNTS
+
+# So slow that small models keep it busy
+SLOW = patchprof.Peaks(1e5, 1e5)
+
+
+def codes(p, device=SLOW):
+    return {one.code: one for one in p.advice(device)}
+
+
+def trained(model, *inputs, **keywords):
+    with patchprof.profile(model, memory=True) as p:
+        model(*inputs, **keywords).sum().backward()
+    return p
+
+
+def layers(*names):
+    return {name: nn.Linear(8, 8) for name in names}
+
+
+def positions(x):
+    return torch.arange(3, device=x.device)
+
+
+@pytest.mark.parametrize(
+    ("read", "cause"),
+    [
+        (lambda x: positions(x).sum().item(), "item()"),
+        (lambda x: bool(positions(x).any()), "bool()"),
+        (lambda x: positions(x).tolist(), "tolist()"),
+        (lambda x: positions(x).nonzero(), "nonzero()"),
+        (lambda x: x[positions(x) > 0], "a mask"),
+        (lambda x: torch.rand([], device="cpu").item(), None),  # as LayerDrop does
+        (lambda x: x[positions(x)], None),
+    ],
+)
+def test_which_reads_stall_a_gpu(read, cause):
+    model = Custom(lambda m, x: (read(x), x @ m.w)[1])
+    found = codes(patchprof.size(model, inputs="3x8"))
+    assert cause in found["host_sync"].text if cause else "host_sync" not in found
+
+
+def test_a_loop_may_read_its_loss():
+    model = nn.Linear(8, 8)
+    optimizer = torch.optim.AdamW(model.parameters())  # which reads its step counts
+    with patchprof.profile(model) as p:
+        (loss := model(torch.ones(8)).sum()).backward()
+        optimizer.step()
+        loss.item()
+    assert "host_sync" not in codes(p)
+
+
+def test_a_plain_profile_gives_what_counts_can_show():
+    options = dict(optimizer="adamw", by_hand=True, reads=torch.Tensor.item, batch=1, seq=8)
+    plain, tracked = (codes(mistakes.run(memory=m, **options)) for m in (False, True))
+    assert set(plain) == {"host_sync", "unfused_optimizer"} == set(tracked) & set(FROM_COUNTS)
+    assert plain["unfused_optimizer"].seconds == tracked["unfused_optimizer"].seconds
+
+
+def in_no_grad(layer, x):
+    with torch.no_grad():
+        return layer(x)
+
+
+def into_a_buffer(m, x):
+    m.mean.copy_(in_no_grad(m.other, x).mean(0))
+    return m.main(x)
+
+
+@pytest.mark.parametrize(
+    ("body", "is_unused"),
+    [
+        (lambda m, x: (m.other(x), m.main(x))[1], True),
+        (lambda m, x: (in_no_grad(m.other, x), m.main(x))[1], True),
+        (lambda m, x: m.main(x) - in_no_grad(m.other, x), False),  # a teacher
+        (lambda m, x: m.main(m.other(x).detach()), False),  # a frozen encoder
+        (lambda m, x: m.main(x)[m.other(x).argmax(0) % 3], False),  # a router
+        (lambda m, x: m.main(x) * m.other(x).sum().item(), False),
+        (into_a_buffer, False),
+    ],
+)
+def test_work_outside_autograd_may_still_reach_the_loss(body, is_unused):
+    model = Custom(body, **layers("main", "other"), mean=nn.Buffer(torch.zeros(8)))
+    p = trained(model, torch.ones(3, 8))
+    assert [one.module for one in p.advice(SLOW) if one.code == "unused_output"] == (
+        ["other"] * is_unused
+    )
+
+
+def test_a_forward_pass_has_no_unused_output():
+    model = Custom(lambda m, x: (m.other(x), m.main(x))[1], **layers("main", "other"))
+    assert patchprof.summary(model, torch.ones(3, 8), memory=True).advice(SLOW) == []
+
+
+def test_a_router_or_a_pooling_softmax_is_no_attention():
+    model = Custom(lambda m, x: m.gate(x).softmax(-1) @ m.main(x).mT, **layers("main", "gate"))
+    p = trained(model, torch.ones(2, 64, 8))
+    assert "unfused_attention" not in codes(p)
+
+
+def test_torchs_attention_is_not_blamed_for_the_cpus_lack_of_a_kernel():
+    model = Custom(lambda m, x: F.scaled_dot_product_attention(x @ m.w, x, x, dropout_p=0.5))
+    p = trained(model, torch.ones(1, 2, 64, 8))
+    assert p.at_peak.by_use["attention_scores"] > p.peak_bytes / 2
+    assert "unfused_attention" not in codes(p)
+
+
+def test_attention_by_einsum_in_inference_mode():
+    def attend(m, x):
+        return torch.einsum("bqk,bkd->bqd", torch.einsum("bqd,bkd->bqk", x, x).softmax(-1), x)
+
+    model, x = Custom(attend), torch.ones(2, 128, 8)
+    with patchprof.profile(model, memory=True) as p, torch.inference_mode():
+        model(x)
+    assert codes(p)["unfused_attention"].bytes == pytest.approx(2 * 4 * 2 * 128 * 128, rel=0.05)
+
+
+def test_torchs_masks_mark_the_padding_and_may_come_by_position():
+    model = nn.TransformerEncoderLayer(8, 2, 8)
+    padding = torch.arange(10) >= torch.tensor([[10], [5], [3], [2]])
+    p = trained(model, torch.ones(10, 4, 8), None, padding)
+    assert "50% of the tokens are padding (20 of 40)" in codes(p)["padding"].text
+
+
+def test_a_mask_over_a_cache_is_not_of_this_steps_tokens():
+    class Decoder(nn.Linear):
+        def forward(self, x, attention_mask):
+            return super().forward(x)
+
+    mask = (torch.arange(10) > 6).repeat(4, 1)
+    assert trained(Decoder(8, 8), torch.ones(4, 1, 8), attention_mask=mask).padding is None
+    assert trained(Decoder(8, 8), torch.ones(4, 10, 8), attention_mask=mask).padding.padded == 28
+
+
+@pytest.mark.parametrize(
+    ("make", "is_advised"),
+    [
+        (lambda weights: torch.optim.SGD(weights, momentum=0.9), True),
+        (torch.optim.Adagrad, True),
+        (torch.optim.SGD, False),  # one pass already
+        (torch.optim.RMSprop, False),  # torch has no fused kernel for it
+        (lambda weights: torch.optim.Adam(weights, fused=True), False),
+    ],
+)
+def test_only_an_optimizer_that_can_be_fused_is_told_to(make, is_advised):
+    model = nn.Linear(64, 64)
+    optimizer = make(model.parameters())
+    for _ in range(2):
+        with patchprof.profile(model) as p:
+            model(torch.ones(64)).sum().backward()
+            optimizer.step()
+    assert ("unfused_optimizer" in codes(p)) == is_advised
+
+
+def test_an_optimizer_inside_another_is_found():
+    p = patchprof.size(nn.Linear(256, 256), inputs="1x256", train=True, precision="bf16-master")
+    assert codes(p)["unfused_optimizer"].text.startswith("AdamW")
+
+
+def test_a_step_that_ran_out_of_memory_is_told_to_checkpoint():
+    def fail(m, x):
+        m.blocks(x)
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    blocks = (nn.Sequential(*(nn.Tanh() for _ in range(4))) for _ in range(4))
+    model, x = Custom(fail, blocks=nn.Sequential(*blocks)), torch.ones(4096, requires_grad=True)
+    with pytest.raises(torch.OutOfMemoryError), patchprof.profile(model, memory=True) as p:
+        model(x)
+    assert codes(p, "H100")["checkpointing"].module == "blocks.0"
+
+
+def test_advice_needs_no_links_and_no_timeline():
+    model = nn.Sequential(nn.Linear(256, 256), nn.Linear(256, 256))
+    p = patchprof.size(model, inputs="1x256", train=True, gpus=2, shard="ddp")
+    whole = codes(p)["unfused_optimizer"]
+    bare = codes(replace(p, at_peak=None, memory_timeline=()))["unfused_optimizer"]
+    assert (bare.seconds, bare.bytes) == (whole.seconds, 0) and whole.bytes > 0
+
+
+def test_advice_needs_a_device_whose_speed_is_known():
+    with pytest.raises(ValueError, match="device"):
+        trained(nn.Linear(8, 8), torch.ones(8)).advice()
+
+
+def test_a_fallback_to_torchs_math_kernel_is_named():
+    model = Custom(lambda m, x: F.scaled_dot_product_attention(x @ m.w, x, x))
+    found = codes(patchprof.size(model, inputs="2x64x8", train=True))
+    assert "four dimensions" in found["unfused_attention"].text
