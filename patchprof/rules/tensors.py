@@ -18,6 +18,8 @@ BOOKKEEPING = frozenset(
 SPARSE = frozenset(
     {torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc}
 )
+_SCALARS = frozenset({int, float, bool, str, type(None)})
+_CONTAINERS = tuple, list, Mapping
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
@@ -27,7 +29,9 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
         value = pending.pop()
         if isinstance(value, Tensor):
             yield value
-        elif isinstance(value, tuple | list | Mapping) and id(value) not in seen:
+        elif type(value) in _SCALARS:  # asking whether one is a Mapping is slow
+            continue
+        elif isinstance(value, _CONTAINERS) and id(value) not in seen:
             seen.add(id(value))
             pending += reversed(list(value.values() if isinstance(value, Mapping) else value))
 

@@ -5,10 +5,11 @@ So the history keeps when each storage was alive, and sorts them by use when it 
 """
 
 from bisect import bisect_left
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from heapq import nlargest
+from itertools import accumulate
 from typing import NamedTuple
 
 from ...results.peak import OTHER, USES, LiveTensor, Moment, Peak
@@ -53,7 +54,6 @@ class Mark(NamedTuple):
 class _Level(NamedTuple):
     mark: Mark
     by_use: Counter[str]
-    bytes: int
 
 
 @dataclass
@@ -79,51 +79,46 @@ class History:
 
     def _thin(self) -> None:
         """Keep few marks, and only sums of the storages that have gone, except the peak's."""
-        levels = self._highest(_STRETCHES_WHILE_RUNNING)
-        top = max(levels, key=_height).mark
-        self.marks = [level.mark for level in levels]
+        self.marks = self._highest(_STRETCHES_WHILE_RUNNING)
+        top = max(self._levels(self.marks, self.stays), key=_height).mark
         ended = (stay for stay in self.stays if stay.stop != _OPEN and not stay.may_change)
         gone = {stay for stay in ended if not (stay.size and stay.covers(top))}
-        self.settled = {level.mark.position: level.by_use for level in self._levels(gone)}
+        self.settled = {one.mark.position: one.by_use for one in self._levels(self.marks, gone)}
         self.stays = [stay for stay in self.stays if stay not in gone]
-
-    def _levels(self, stays: Iterable[Stay]) -> Iterator[_Level]:
-        positions = [mark.position for mark in self.marks]
-        changes: list[list[tuple[str, int]]] = [[] for _ in range(len(positions) + 1)]
-        for stay in stays:
-            changes[bisect_left(positions, stay.start)].append((use := stay.use, stay.size))
-            changes[bisect_left(positions, stay.stop)].append((use, -stay.size))
-        running: Counter[str] = Counter()
-        for mark, changed in zip(self.marks, changes, strict=False):
-            if changed:
-                running = running.copy()
-            for use, size in changed:
-                running[use] += size
-            earlier = self.settled.get(mark.position)
-            by_use = running + earlier if earlier else running
-            yield _Level(mark, by_use, by_use.total())
 
     def totals(self) -> list[int]:
         """The bytes alive at each mark."""
-        return [level.bytes for level in self._levels(self.stays)]
+        settled = {position: by_use.total() for position, by_use in self.settled.items()}
+        sums = _sums(self.marks, self.stays)
+        return [n + settled.get(mark.position, 0) for mark, n in zip(self.marks, sums, strict=True)]
 
-    def _highest(self, stretches: int) -> list[_Level]:
+    def _highest(self, stretches: int) -> list[Mark]:
         """Of each phase in each stretch, in order. A tie goes to the earlier."""
-        best: dict[tuple[int, str], _Level] = {}
-        for level in self._levels(self.stays):
-            key = level.mark.position * stretches // self.clock, _phase(level.mark)
-            if key not in best or level.bytes > best[key].bytes:
-                best[key] = level
-        return sorted(best.values(), key=lambda level: level.mark.position)
+        best: dict[tuple[int, str], tuple[int, Mark]] = {}
+        for mark, total in zip(self.marks, self.totals(), strict=True):
+            key = mark.position * stretches // self.clock, _phase(mark)
+            if key not in best or total > best[key][0]:
+                best[key] = total, mark
+        return sorted((mark for _, mark in best.values()), key=lambda mark: mark.position)
+
+    def _levels(self, marks: list[Mark], stays: Iterable[Stay]) -> list[_Level]:
+        alike = defaultdict(list)
+        for stay in stays:
+            alike[stay.use].append(stay)
+        levels = [_Level(mark, Counter(self.settled.get(mark.position))) for mark in marks]
+        for use, own in alike.items():
+            for level, size in zip(levels, _sums(marks, own), strict=True):
+                level.by_use[use] += size
+        return levels
 
     def explain(self, peak: int, names: dict[Node, str]) -> tuple[Peak, tuple[Moment, ...]]:
         if not self.marks:  # no kernel ran, but weights are there all the same
             idle = History([Mark(self.clock, Occasion(), None)], self.stays, self.clock + 1)
             return idle.explain(peak, names)
-        levels = self._highest(STRETCHES)
+        levels = self._levels(self._highest(STRETCHES), self.stays)
         top = max(levels, key=_height)
         # A storage that came and went between two kernels is in the peak, though at no mark.
-        whole = top._replace(by_use=top.by_use + Counter({OTHER: peak - top.bytes}))
+        whole = top._replace(by_use=top.by_use + Counter({OTHER: peak - _height(top)}))
         moments = tuple(_moment(whole if level is top else level, names) for level in levels)
         at = _moment(whole, names)
         alive = (stay for stay in self.stays if stay.size and stay.covers(top.mark))
@@ -140,8 +135,17 @@ class History:
         return found, moments
 
 
+def _sums(marks: list[Mark], stays: Iterable[Stay]) -> list[int]:
+    """At each mark, the bytes of the stays that cover it."""
+    positions, changes = [mark.position for mark in marks], [0] * (len(marks) + 1)
+    for stay in stays:
+        changes[bisect_left(positions, stay.start)] += stay.size
+        changes[bisect_left(positions, stay.stop)] -= stay.size
+    return list(accumulate(changes[:-1]))
+
+
 def _height(level: _Level) -> int:
-    return level.bytes
+    return level.by_use.total()
 
 
 def _phase(mark: Mark) -> str:
