@@ -33,6 +33,7 @@ class StackView(Protocol):
 
     top: PhaseTotals
     token: object
+    frame: FrameType | None
     beneath: Entry | None
     timeline: Timeline
     muted: int

@@ -56,6 +56,7 @@ class MemoryTracker(Observer):
     def started(self, recording: RecordingView, undo: ExitStack) -> None:
         self._recording = recording
         undo.callback(self._stop)
+        undo.callback(self._settle_roles)
         _STORAGES.install(undo)
         self._allocators = {str(d): _Allocator(d) for d in compat.accelerators_in_use()}
         for root in recording.forest.named:
@@ -149,11 +150,13 @@ class MemoryTracker(Observer):
             self._gradients[id(parameter)] = self.weight_fields(parameter)["gradient_bytes"]
         self._roles.see_optimizer(optimizer, self._recording.forest)
 
-    def _stop(self) -> None:
+    def _settle_roles(self) -> None:
         try:
             threads.unobserved(self._roles.close, self._recording.forest)
         except Exception as error:
             self._recording.note_fault(error)
+
+    def _stop(self) -> None:
         self.allocations.close()
         for device, allocator in self._allocators.items():
             allocator.stop(self.allocations.devices[device])

@@ -8,6 +8,7 @@ from typing import cast
 from torch import Tensor
 from torch.nn import Module
 
+from ... import compat
 from ...results.records import FORWARD, Padding, Shape
 from ...rules.masks import KEPT_SHARES
 from ...rules.tensors import has_values, tensors_in
@@ -29,13 +30,14 @@ class PaddingMasks(Observer):
 
     def module_called(self, stack: StackView, inputs: object) -> None:
         node, module = stack.top.node, stack.top.node.module()
-        if stack.top.phase != FORWARD or module is None:
+        # Under vmap, a count would be a tensor that cannot outlive the transform.
+        if stack.top.phase != FORWARD or module is None or compat.transforms_are_on():
             return
         self._is_looking |= is_model_call(stack)
         if self._is_looking and self._node in (None, node):
             args, kwargs = cast(Inputs, inputs)
-            matrices = (one for one in tensors_in(inputs) if one.dim() == 2)
-            if sum(1 for _ in tensors_in(inputs)) > 1 and next(matrices, None) is not None:
+            ranks = [tensor.dim() for tensor in tensors_in(inputs)]
+            if len(ranks) > 1 and 2 in ranks:  # reading a signature is slow
                 self._read(node, _by_name(module, args or ()) | (kwargs or {}))
 
     def _read(self, node: Node, arguments: Mapping[str, object]) -> None:
