@@ -59,10 +59,10 @@ def test_the_tutorial_shows_the_advice_that_its_code_prints(capsys):
     blocks = [block.astext() for block in parse(DOCS / "tutorial.rst").findall(literal_block)]
     at = next(n for n, text in enumerate(blocks) if "def sized_step" in text)
     exec("import patchprof, torch\nfrom torch import nn\n" + blocks[at], {})
-    printed = " ".join(capsys.readouterr().out.split())
-    assert [
-        part for part in blocks[at + 1].split("...") if " ".join(part.split()) not in printed
-    ] == []
+    texts = capsys.readouterr().out, blocks[at + 1]
+    # The times follow the time model's curves, which are fitted again now and then.
+    printed, shown = (re.sub(r"\d+ ms", "ms", " ".join(text.split())) for text in texts)
+    assert [part for part in shown.split(" ... ") if part not in printed] == []
 
 
 def test_generated_pages_are_current():

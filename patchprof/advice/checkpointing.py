@@ -45,8 +45,8 @@ def find(step: Step) -> Iterator[Advice]:
     def again(row: Row) -> Iterator[Work]:
         """Backward has gathered any sharded weights already."""
         for work in row.work if row.name in inside else ():
-            is_repeated = step.kind(work) != COLLECTIVE or blocks_compute(work.axis)
-            if work.phase == FORWARD and is_repeated:
+            is_gathering = step.kind(work) == COLLECTIVE and not blocks_compute(work.axis)
+            if work.phase == FORWARD and not (is_gathering or work.op.startswith("fsdp::")):
                 yield work._replace(phase=RECOMPUTE)
 
     size, peak = step.bytes_saved(freed), profile.peak_bytes or 0

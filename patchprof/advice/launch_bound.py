@@ -10,7 +10,7 @@ from .step import Advice, Step
 
 CODE = "launch_bound"
 _LEAST_WAIT = 0.1  # of the time; hosts differ, so a smaller share may well be none
-_MOST_DOUBLINGS = 16
+_MOST_DOUBLINGS = 32
 _INSTANT = Efficiencies(launch=0.0)
 # With these, the operators that were counted are not the kernels that the host issues.
 _NOT_AS_LAUNCHED = ("cuda_graph", "ran_eagerly", "counted_eagerly")
