@@ -112,7 +112,8 @@ def test_a_gradient_buffer_counts_as_gradients():
     assert p.at_peak.by_use == {"weights": WEIGHT, "gradients": WEIGHT}
 
 
-def test_a_long_run_is_kept_in_bounded_space_and_loses_nothing_of_its_peak(monkeypatch):
+@pytest.mark.parametrize("most", [60, 75, 90, 100])
+def test_a_long_run_is_kept_in_bounded_space_and_loses_nothing_of_its_peak(monkeypatch, most):
     def profiled():
         model, table, sizes = stack(), torch.ones(1000), numpy.random.default_rng(0)
         with patchprof.profile(model, memory=True) as p:
@@ -123,7 +124,7 @@ def test_a_long_run_is_kept_in_bounded_space_and_loses_nothing_of_its_peak(monke
         return p
 
     whole, held, thin = profiled(), [], history.History._thin
-    monkeypatch.setattr(history, "MOST_MARKS", 100)
+    monkeypatch.setattr(history, "MOST_MARKS", most)
     monkeypatch.setattr(history, "_STRETCHES_WHILE_RUNNING", 8)
     monkeypatch.setattr(history.History, "_thin", lambda h: (held.append(len(h.stays)), thin(h)))
     thinned = profiled()

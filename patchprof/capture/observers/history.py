@@ -7,7 +7,7 @@ So the history keeps when each storage was alive, and sorts them by use when it 
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from heapq import nlargest
 from itertools import accumulate
 from typing import NamedTuple
@@ -78,11 +78,17 @@ class History:
         self.clock += 1
 
     def _thin(self) -> None:
-        """Keep few marks, and only sums of the storages that have gone, except the peak's."""
-        self.marks = self._highest(_STRETCHES_WHILE_RUNNING)
-        top = max(self._levels(self.marks, self.stays), key=_height).mark
-        ended = (stay for stay in self.stays if stay.stop != _OPEN and not stay.may_change)
-        gone = {stay for stay in ended if not (stay.size and stay.covers(top))}
+        """Keep few marks, and only sums of the storages that have gone, except the peak's.
+
+        Which mark is highest depends on whether the stays that may change do, so both are kept.
+        """
+        certain = [stay for stay in self.stays if not stay.may_change]
+        readings = self, replace(self, stays=certain)
+        kept = {mark for one in readings for mark in one._highest(_STRETCHES_WHILE_RUNNING)}
+        self.marks = sorted(kept, key=lambda mark: mark.position)
+        tops = [max(self._levels(self.marks, one.stays), key=_height).mark for one in readings]
+        ended = (stay for stay in certain if stay.stop != _OPEN)
+        gone = {stay for stay in ended if not (stay.size and any(map(stay.covers, tops)))}
         self.settled = {one.mark.position: one.by_use for one in self._levels(self.marks, gone)}
         self.stays = [stay for stay in self.stays if stay not in gone]
 
