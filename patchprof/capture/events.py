@@ -25,6 +25,7 @@ class RecordingView(Protocol):
     forest: Forest
 
     def is_weightless(self) -> bool: ...
+    def note_fault(self, error: Exception) -> None: ...
 
 
 class StackView(Protocol):
@@ -32,6 +33,7 @@ class StackView(Protocol):
 
     top: PhaseTotals
     token: object
+    frame: FrameType | None
     beneath: Entry | None
     timeline: Timeline
     muted: int
