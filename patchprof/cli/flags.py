@@ -61,6 +61,8 @@ def add_for_a_profile(command: argparse.ArgumentParser) -> None:
     add_selection(add_report(command, formats.OF_PROFILE))
     add = add_budgets(command)
     add("--baseline", metavar="FILE", help="the saved profile that growth is measured from")
+    codes = explaining(budgets.parse_codes)
+    add("--fail-on", type=codes, metavar="CODE[,CODE...]", help=budgets.FAIL_ON)
     add_hardware(command)
 
 

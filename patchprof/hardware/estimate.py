@@ -17,6 +17,7 @@ from .devices import Peaks
 from .loads import Load, loads_of
 from .routes import ALL_GATHER, ALL_REDUCE, RECEIVE, REDUCE_SCATTER
 from .routes import UnknownLinksError as UnknownLinksError  # noqa: PLC0414
+from .stalls import stall_seconds
 
 PARTS = ("matmuls", "attention", "memory traffic", "launches", "communication")
 _MATMULS, _ATTENTION, _TRAFFIC, _LAUNCHES, _COMMUNICATION = PARTS
@@ -210,6 +211,9 @@ class Estimator:
                 for load in loads_of(work, kind, self.peaks):
                     kernels += self._add_kernels(load)
                     host += load.launches * self._launch
+                if work.syncs:  # the host and the GPU both wait, so nothing hides it
+                    self.parts[_LAUNCHES] += (stall := stall_seconds(work, self._launch))
+                    kernels, host = kernels + stall, host + stall
             elif _is_in_background(work):
                 background += self._collective_seconds(work)
             else:

@@ -171,7 +171,8 @@ class Workload:
         calls.clear()
         alone = self._counted(lambda: self._call(model, [], call))  # the copies held the old cache
         peaks = "peak_bytes", "peak_bytes_by_device", "allocator_peak_bytes"
-        return replace(timed, **{name: getattr(alone, name) for name in peaks})
+        explained = "at_peak", "memory_timeline"
+        return replace(timed, **{name: getattr(alone, name) for name in peaks + explained})
 
 
 def _share_of_sequence(
