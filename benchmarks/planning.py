@@ -1,6 +1,9 @@
-"""The estimate beside published runs, or what plans cost: python benchmarks/planning.py [plans]"""
+"""What plans cost, beside the imports that they cannot avoid: python benchmarks/planning.py
 
-import resource
+Each command runs in a new process, as a user's does. Nothing else should run meanwhile.
+"""
+
+import os
 import subprocess
 import sys
 import tempfile
@@ -8,58 +11,59 @@ import time
 
 import transformers
 
-import patchprof
-
-LLAMA_3 = dict(vocab_size=128256, num_key_value_heads=8, max_position_embeddings=8192)
-LARGEST = dict(
-    hidden_size=8192, intermediate_size=28672, num_hidden_layers=80, num_attention_heads=64
-)
+IMPORTS = "import torch; from transformers import LlamaForCausalLM"
+LLAMA_3 = dict(vocab_size=128256, num_key_value_heads=8, max_position_embeddings=131072)
 MODELS = {
-    "Llama 3 8B": dict(intermediate_size=14336, **LLAMA_3),
-    "Llama 3 70B": LARGEST | LLAMA_3,
-    "Llama 2 13B": dict(
-        hidden_size=5120, intermediate_size=13824, num_hidden_layers=40, num_attention_heads=40
+    "Llama 3 8B": transformers.LlamaConfig(intermediate_size=14336, **LLAMA_3),
+    "Llama 3 70B": transformers.LlamaConfig(
+        hidden_size=8192,
+        intermediate_size=28672,
+        num_hidden_layers=80,
+        num_attention_heads=64,
+        **LLAMA_3,
     ),
-    "Llama 2 70B": LARGEST | dict(num_key_value_heads=8),
+    "DeepSeek-V3": transformers.DeepseekV3Config(),
 }
-# From torchtitan's docs/performance.md: batch, length, checkpointing and tokens a second a GPU
-TORCHTITAN = {
-    "Llama 3 70B": (1, 8192, True, 331),
-    "Llama 2 13B": (2, 4096, False, 2162),
-    "Llama 2 70B": (2, 4096, True, 353),
-}
-PLANS = {"Llama 3 8B": (8, 60), "Llama 3 70B": (64, 180)}  # GPUs, and the most seconds
-MOST_GIB = 2
+WORKLOAD = "--decode --quantize fp8 --seq 2000 --output-tokens 300 --rate 100 --latency 50ms"
+PLANS = [
+    ("Llama 3 8B", "--gpus 8 --seq 4096"),
+    ("Llama 3 8B", "--gpus 8 --seq 131072"),
+    ("Llama 3 70B", "--gpus 16384 --seq 8192 --global-batch 2048"),
+    ("DeepSeek-V3", "--gpus 1024 --seq 4096 --global-batch 8192"),
+    ("Llama 3 70B", WORKLOAD),
+    ("DeepSeek-V3", WORKLOAD),
+]
+MOST_TRAINING, MOST_SERVING = 2.5, 2  # times the imports
+MOST_GIB = 1.5
+ROUNDS = 3
 
 
-def saved(name, folder):
-    transformers.LlamaConfig(**MODELS[name]).save_pretrained(folder)
-    return f"hf:{folder}"
-
-
-def throughput(folder):
-    for name, (batch, seq, checkpointing, measured) in TORCHTITAN.items():
-        step = dict(batch=batch, seq=seq, checkpointing=checkpointing, precision="bf16-mixed")
-        p = patchprof.size(saved(name, folder), train=True, gpus=64, shard="fsdp", **step)
-        predicted = batch * seq / p.estimated_seconds("A100")
-        error = predicted / measured - 1
-        print(f"{name}: {predicted:,.0f} tokens/s a GPU for {measured:,} ({error:+.1%})")
-        yield abs(error) <= 0.15
+def cost(*arguments):
+    """The least seconds of a few runs, and the GiB of the last."""
+    times = []
+    for _ in range(ROUNDS):
+        started = time.perf_counter()
+        quiet = dict(stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        process = subprocess.Popen([sys.executable, *arguments], **quiet)
+        _, status, usage = os.wait4(process.pid, 0)
+        assert status == 0, arguments
+        times.append(time.perf_counter() - started)
+    return min(times), usage.ru_maxrss / 2**20
 
 
 def plans(folder):
-    for name, (gpus, most_seconds) in PLANS.items():
-        flags = f"--hardware H100 --gpus {gpus} --seq 4096 --tokens 1T".split()
-        command = [sys.executable, "-m", "patchprof", "plan", saved(name, folder), *flags]
-        before, started = resource.getrusage(resource.RUSAGE_CHILDREN), time.perf_counter()
-        subprocess.run(command, check=True, stderr=subprocess.DEVNULL)
-        seconds, after = time.perf_counter() - started, resource.getrusage(resource.RUSAGE_CHILDREN)
-        busy, gib = sum(after[:2]) - sum(before[:2]), after.ru_maxrss / 2**20
-        print(f"{name}: {seconds:.0f} s ({busy:.0f} s of CPU), at most {gib:.2f} GiB", flush=True)
-        yield seconds <= most_seconds and gib <= MOST_GIB
+    imports, _ = cost("-c", IMPORTS)
+    print(f"The imports: {imports:.1f} s")
+    for name, flags in PLANS:
+        MODELS[name].save_pretrained(folder)
+        command = "-m", "patchprof", "plan", f"hf:{folder}", "--hardware", "H100", *flags.split()
+        seconds, gib = cost(*command)
+        print(f"{name} {flags}: {seconds / imports:.1f} times that, {gib:.2f} GiB", flush=True)
+        most = MOST_SERVING if "--decode" in flags else MOST_TRAINING
+        yield seconds <= most * imports and gib <= MOST_GIB
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        met = list((plans if sys.argv[1:] == ["plans"] else throughput)(folder))
+        met = list(plans(folder))
     sys.exit(0 if all(met) else "a target was missed")

@@ -97,8 +97,8 @@ def main(options: Namespace, console: Console) -> int:
         Namespace(**vars(options) | {"hardware": name, "output": options.files}) for name in names
     ]
     outputs, *others = (Outputs(kind, console, _FORMATS) for kind in kinds)
-    hardware = [one.hardware.device() for one in (outputs, *others)]
-    if None in hardware:
+    hardware = list(filter(None, (one.hardware.device() for one in (outputs, *others))))
+    if not hardware:
         raise ValueError("a plan is for some GPU; name it, as in --hardware H100")
     if options.optimizer and options.decode:
         raise ValueError("an optimizer only matters to training; drop it or --decode")

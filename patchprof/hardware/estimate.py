@@ -16,7 +16,7 @@ from .curves import ATTENTION, DECODING, ROUND, Curve, Link
 from .devices import Peaks
 from .loads import Load, loads_of
 from .routes import ALL_GATHER, ALL_REDUCE, RECEIVE, REDUCE_SCATTER
-from .routes import UnknownLinksError as UnknownLinksError  # noqa: PLC0414
+from .routes import UnknownLinksError as UnknownLinksError
 from .stalls import stall_seconds
 
 PARTS = ("matmuls", "attention", "memory traffic", "launches", "communication")
@@ -129,7 +129,7 @@ def likely_time(
 ) -> Estimate:
     """Where the profile is of several ranks or devices, they share its work evenly."""
     layout, micro_batches = profile.layout or Layout(), (profile.asked or Setup()).accumulation
-    stages = [one.work for one in profile.stages] or [[w for row in profile for w in row.work]]
+    stages = [one.work for one in profile.stages] or [tuple(w for r in profile for w in r.work)]
     estimators = [Estimator.of(profile, peaks, efficiencies, is_server) for _ in stages]
     passes = [
         estimator.add([w for w in work if phase in (None, w.phase)], window(layout, micro_batches))
@@ -221,7 +221,7 @@ class Estimator:
         return Costs(kernels, host, blocking, background)
 
     def _ways(self, load: Load) -> tuple[Load, ...]:
-        """A server has several kernels for FP8 weights, and one reads them as a 16-bit one would."""
+        """Of a server's kernels for FP8 weights, one reads them as a 16-bit matmul would."""
         rates = self.peaks.rates
         if not (self.is_server and load.kind == curves.FP8_MATMUL and {"fp8", "fp16"} <= {*rates}):
             return (load,)

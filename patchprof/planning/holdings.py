@@ -15,7 +15,7 @@ _FLOAT32 = 4  # bytes
 class Replicas(NamedTuple):
     """The ranks that work with the same weights."""
 
-    count: int
+    size: int
     shards: int  # how many of them share out one copy of what is sharded
     spacing: int
     axis: str = DP

@@ -8,12 +8,16 @@ import shlex
 from collections.abc import Iterator, Mapping
 
 from ..results.layout import SHARDINGS
+from ..results.rows import Line
 from ..sizing.checkpointing import SELECTIVE
 from ..sizing.request import FP8, MASTER, Request
 from ..sizing.structure import Structure
 from .search import Candidate
+from .server import PREFILL_CHUNK, Model
 
 Flags = Mapping[str, object]  # True stands for a flag with no value, and None or False for none
+_VLLM_TYPES: dict[str | None, str] = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+_VLLM_METHODS: dict[str | None, str] = {"fp8": "fp8", "mxfp4": "mxfp4", "nf4": "bitsandbytes"}
 
 
 def command(start: str, flags: Flags) -> str:
@@ -47,7 +51,7 @@ def _by_hand(request: Request, is_deepspeed: bool) -> Iterator[str]:
     if request.chunked_loss:
         yield "# Work out the loss in chunks, as Liger's fused linear cross-entropy does."
     if request.layout.shard in ("ddp", "zero1") and not is_deepspeed:
-        yield f"# The plan is for {request.layout.shard} as Megatron runs it. torchtitan needs more memory."
+        yield f"# This is {request.layout.shard} as Megatron runs it. torchtitan needs more memory."
     if request.lora:
         yield f"# Add the adapters with peft's LoraConfig(r={request.lora})."
 
@@ -115,8 +119,17 @@ def _deepspeed(choice: Candidate) -> dict[str, object]:
     return config
 
 
-def for_serving(model: object, flags: Flags) -> str:
-    name = (
-        model.removeprefix("hf:") if isinstance(model, str) and model.startswith("hf:") else "MODEL"
-    )
-    return command(f"# Each replica, with vLLM\nvllm serve {shlex.quote(name)}", flags)
+def for_serving(spec: object, model: Model, line: Line) -> str:
+    is_named = isinstance(spec, str) and spec.startswith("hf:")
+    name = shlex.quote(str(spec).removeprefix("hf:")) if is_named else "MODEL"
+    flags = {
+        "tensor-parallel-size": line["tp"],
+        "enable-expert-parallel": line["ep"] > 1,
+        "max-num-seqs": line["batch"],
+        "max-model-len": model.longest or model.prefill.input.seq,
+        "max-num-batched-tokens": max(PREFILL_CHUNK, line["batch"]),
+        "dtype": _VLLM_TYPES.get(model.asked.precision),
+        "quantization": _VLLM_METHODS.get(model.sampler.request.quantize),
+        "kv-cache-dtype": model.cache_share < 1 and "fp8",
+    }
+    return command(f"# Each replica, with vLLM\nvllm serve {name}", flags)

@@ -10,7 +10,7 @@ from torch import nn
 from ..api.result import Profile
 from ..results.records import OPTIMIZER, Operator, Work
 from ..sizing.parts import held_bytes, scaled
-from ..sizing.request import FP8, FSDP, SHORT_NAMES, Request
+from ..sizing.request import BUFFERS, FP8, FSDP, SHORT_NAMES, Request
 from ..sizing.size import run
 from .growth import BATCHES
 from .pieces import Piece, pieces_of
@@ -52,7 +52,7 @@ class Outlines:
 
     def _sized(self, changes: dict[str, object]) -> list[Piece]:
         if (key := tuple(changes.items())) not in self._pieces:
-            sample, facts = self.sampler.sample(**changes), self.sampler.facts
+            sample, facts = self.sampler.sample(1, **changes), self.sampler.facts
             if "layers" in changes:
                 sample = sample._replace(order=[-1])
             heads, shared = facts.heads or 1, facts.kv_heads or facts.heads or 1
@@ -73,6 +73,7 @@ def _run_as(request: Request) -> dict[str, object]:
         "precision": precision,
         "dtype": None if is_narrowed else request.dtype,
         "fp8_matmuls": request.precision == FP8,
+        "eager_loss": request.compile and request.engine in (FSDP, BUFFERS),
     }
 
 

@@ -167,7 +167,7 @@ class Peaks:
         return (pipeline.in_flight(rank.index, layout, count) - 1) * waiting + receiving
 
     def _ends(self, rank: Rank, left: Callable[[Piece], float]) -> Iterator[tuple[Piece, float]]:
-        """The first and last of each run of like pieces, with the sum of `left` over those before."""
+        """The ends of each run of like pieces, with the sum of `left` over those before."""
         before = 0.0
         for piece, count in rank.runs:
             yield piece, before
@@ -195,7 +195,7 @@ class Peaks:
             )
 
     def _backward(self, rank: Rank, sizes: Mapping[Piece, _Sizes]) -> Iterator[_Point]:
-        """Beside a block, FSDP has the next one's weights and the last one's gradients in transit."""
+        """FSDP also has the next block's weights and the last one's gradients in transit."""
         root, block, transits = self._root, self._block, self._transits
         ahead, head = block.gathered * (self._layout.shard != "zero2"), transits[self._last].made
 

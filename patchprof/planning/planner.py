@@ -10,10 +10,12 @@ from ..hardware.estimate import Efficiencies
 from ..results import amounts
 from ..results.spelling import spelled
 from ..sizing.options import taking
-from . import serving, training
+from ..sizing.request import check_count
 from .cluster import Cluster
-from .request import PlanOptions
+from .request import Device, PlanOptions
 from .result import Plan
+from .serving import Serving
+from .training import Training
 
 _Value = TypeVar("_Value")
 _FOR_SERVING = ("output", "concurrency", "rate", "latency", "cache_dtype")
@@ -51,7 +53,8 @@ def plan(model: str | Module, options: PlanOptions) -> Plan:
     # A server replays its kernels from CUDA graphs, so the host does not hold it up.
     usual = {"launch": 0.0} if options.decode else {}
     efficiencies = Efficiencies.of({**usual, **(options.efficiencies or {})})
-    devices, prices = _listed(options.hardware), _listed(options.price)
+    devices: list[Device] = _listed(options.hardware)
+    prices: list[float | None] = _listed(options.price)
     prices *= len(devices) if len(prices) == 1 else 1
     if not devices or len(prices) != len(devices):
         raise ValueError(f"give some kind of GPU, with one {spelled('price')} or one for each")
@@ -61,10 +64,10 @@ def plan(model: str | Module, options: PlanOptions) -> Plan:
         Cluster(one, efficiencies, price) for one, price in zip(devices, prices, strict=True)
     ]
     if options.decode:
-        return serving.plan(model, options, clusters)
+        return Serving(model, options, clusters).plan()
     if clusters[1:]:
         raise ValueError("only a plan for serving compares kinds of GPU; make one plan for each")
-    return training.plan(model, options, clusters[0], _token_count(options.tokens))
+    return Training(model, options, clusters[0], _token_count(options.tokens)).plan()
 
 
 def _listed(given: _Value | Sequence[_Value]) -> list[_Value]:
@@ -81,6 +84,33 @@ def _check(options: PlanOptions) -> None:
         raise ValueError("a plan always splits the sequence under tp; size the model to do without")
     for name in ("rate", "latency"):
         _check_amount(name, getattr(options, name))
+    for name in ("output", "concurrency"):
+        check_count(name, getattr(options, name))
+    rate, tp, ep = (spelled(name) for name in ("rate", "tp", "ep"))
+    for is_wrong, problem in (
+        (
+            options.rate and not options.output,
+            f"{rate} needs the tokens that a request generates; add {spelled('output')}",
+        ),
+        (
+            options.rate and options.gpus,
+            f"{rate} decides the number of GPUs; drop it or {spelled('gpus')}",
+        ),
+        (
+            options.output and options.inputs is not None,
+            f"give a request's prompt by its length, with {spelled('seq')}",
+        ),
+        (
+            options.decode and (options.tp or 0) % (options.ep or 1),
+            f"a server spreads the experts over one replica, so {ep} must divide {tp}",
+        ),
+        (
+            options.price and not (options.decode or options.tokens),
+            f"a training run's cost needs its length; add {spelled('tokens')}",
+        ),
+    ):
+        if is_wrong:
+            raise ValueError(problem)
 
 
 def _check_amount(name: str, value: object) -> None:

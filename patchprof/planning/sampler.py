@@ -1,4 +1,4 @@
-"""The few sizings behind a plan: on one GPU, and of a short copy of the model where that will do."""
+"""The few sizings behind a plan: on one GPU, and if possible of a short copy of the model."""
 
 import math
 from collections.abc import Iterable
@@ -64,13 +64,14 @@ class Sampler:
             self._take_notes(self._profiles[key])
         return self._profiles[key]
 
-    def sample(self, **changes: object) -> Sample:
-        small, large = (self.profile(batch=batch, **changes) for batch in BATCHES)
+    def sample(self, scale: int = 1, **changes: object) -> Sample:
+        """With a `scale`, each of its samples stands for that many."""
+        small, large = (self.profile(batch=scale * batch, **changes) for batch in BATCHES)
+
+        smaller = {row.name: row for row in small}
 
         def growing(rows: Iterable[Row]) -> tuple[GrowingRow, ...]:
-            return tuple(
-                GrowingRow.through(small[r.name] if r.name in small else r, r) for r in rows
-            )
+            return tuple(GrowingRow.through(smaller.get(row.name, row), row) for row in rows)
 
         parts = parts_of(large, self.structure.blocks)
         grown = [GrowingPart(part.is_block, growing(part.rows)) for part in parts]

@@ -7,15 +7,21 @@ from functools import cached_property
 from itertools import product
 from typing import NamedTuple, TypeVar
 
+from torch.nn import Module
+
 from ..hardware.routes import UnknownLinksError
 from ..results.layout import CP, EP, PP, SHARDINGS, TP, Layout
 from ..results.spelling import spelled
 from ..sizing.checkpointing import SELECTIVE
 from ..sizing.errors import ImpossibleError
 from ..sizing.request import FSDP, MASTER, Request
+from . import basis
+from .cluster import Cluster
+from .outlines import Outlines
 from .peaks import Peak
 from .request import PlanOptions
 from .result import Omissions
+from .sampler import Sampler
 from .step import Clock, Step, Time
 
 _WIDEST_TP = 8  # wider groups leave each GPU too little of a layer
@@ -61,10 +67,22 @@ class Search:
     is_frugal: bool = False  # try only the choices that save the most memory
 
     def __post_init__(self) -> None:
-        self.omissions = Omissions({})
+        self.omissions = Omissions()
         self._sampler, self._cluster = self.clock.outlines.sampler, self.clock.cluster
         self._structure, self._seq = self._sampler.structure, self.clock.outlines.first.input.seq
         self._savings = self._ways_to_save()
+
+    @staticmethod
+    def of(
+        model: str | Module, given: PlanOptions, cluster: Cluster, is_frugal: bool = False
+    ) -> "Search":
+        """A full training is in mixed precision, from weights that are not quantised."""
+        precision = cluster.half if given.lora else f"{cluster.half}-mixed"
+        quantize = given.quantize or (None if given.lora else "none")
+        base = basis.on_one_gpu(given, precision, quantize=quantize, train=True)
+        sampler = Sampler(model, replace(base, passes_only=True), given.progress)
+        usual = base if basis.gpus_of(given) == 1 else replace(base, gpus=2, shard="fsdp")
+        return Search(Clock(Outlines(sampler, usual), cluster), base, given, is_frugal)
 
     @cached_property
     def _fsdp_refusal(self) -> ImpossibleError | None:

@@ -11,21 +11,29 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+import torch
+from torch.nn import Module
+
 from ..api.result import Profile
 from ..hardware.routes import ALL_GATHER, ALL_REDUCE
+from ..results import names
 from ..results.layout import TP, Layout
 from ..results.records import FORWARD, Row, Work
+from ..results.setup import Setup
 from ..results.spelling import spelled
 from ..results.ties import distinct_weights
 from ..rules.alignment import tiling
 from ..sizing.errors import ImpossibleError, name_of
+from ..sizing.meta.packed import FUSED_ROWS
 from ..sizing.parts import parts_of, scaled
 from ..sizing.structure import is_within, parent_of
-from . import transfers
+from . import basis, transfers
 from .growth import BATCHES, GrowingRow
+from .request import PlanOptions
 from .sampler import Sample, Sampler
 
 PREFILL_CHUNK = 8192  # the most tokens of a prompt that it takes at once
+_CACHE_TYPES = ("auto", "fp8")
 _KEYS_OR_VALUES = re.compile(r"\.([kv]_proj|key|value)$")
 _CACHE_COPY = "cat"  # how transformers appends to a cache, where a server writes in place
 _BESIDE_EXPERTS = 4  # kernels: two that sort the tokens, the activation and the weighted sum
@@ -43,8 +51,20 @@ class Model:
 
     def __post_init__(self) -> None:
         self.prefill = self.sampler.start(batch=1)
-        self.structure = self.sampler.structure
+        self.structure, self.asked = self.sampler.structure, self.prefill.asked or Setup()
         self.operators = transfers.OPERATORS | self.prefill.operators
+
+    @staticmethod
+    def of(model: str | Module, options: PlanOptions, half: str) -> "Model":
+        cache = names.check("cache type", str(options.cache_dtype or "auto").lower(), _CACHE_TYPES)
+        request = basis.on_one_gpu(options, half, compile=True, prefill=True)
+        sampler = Sampler(model, request, options.progress)
+        seq, output = options.seq, options.output or 0
+        if output and not seq:
+            seq = sampler.start(batch=1).input.seq
+        width = (request.given_dtype or torch.bfloat16).itemsize
+        share = 1 / width if cache == "fp8" else 1.0
+        return Model(sampler, seq and seq + output // 2, seq and seq + output, share)
 
     @cached_property
     def decode(self) -> Sample:
@@ -53,15 +73,22 @@ class Model:
         return sample
 
     @cached_property
-    def lone_decode(self) -> Profile:
-        """A lone token meets 4-bit weights without unpacking them."""
-        profile = self.sampler.profile(batch=1, decode=True, seq=self.context)
-        self.operators |= profile.operators
-        return profile
+    def unpacking(self) -> dict[str, GrowingRow]:
+        """By name, at `FUSED_ROWS` times the usual batches, for which nf4 is unpacked first."""
+        sample = self.sampler.sample(FUSED_ROWS, decode=True, seq=1)
+        self.operators |= sample.profile.operators
+        return {one.row.name: one for part in sample.parts for one in part.rows}
+
+    @property
+    def holds_scores(self) -> bool:
+        """Whether its attention could not be replaced by a fused one."""
+        operators = self.prefill.operators
+        is_fused = any(operator.kind == "attention" for operator in operators.values())
+        return not is_fused and any("softmax" in name for name in operators)
 
     @cached_property
     def cache_bytes(self) -> float:
-        """Of one sequence at its longest, on one GPU. Each further period of layers adds as much."""
+        """Of one sequence at its longest. Each further period of layers adds as much."""
         sampler, period = self.sampler, self.sampler.facts.layer_period or 1
         size = sampler.profile(batch=1, seq=self.longest).generation.kv_cache_bytes or 0
         if sampler.depth:
@@ -135,7 +162,7 @@ class Server:
         is_matrix = any(len(weight.shape) > 1 for weight in row.weights)
         if _KEYS_OR_VALUES.search(name):
             return 1 / self._cache_ranks
-        is_latent = any(map(self.model.expansions.__contains__, [parent_of(name)]))
+        is_latent = parent_of(name) in self.model.expansions
         if is_within(name, structure.routers) or (is_latent and name in structure.unsplit):
             return 1.0
         is_inner = is_within(parent_of(parent_of(name)), structure.blocks)
@@ -208,13 +235,8 @@ class Server:
         """A module's work in a decode step, on one GPU."""
         model, row = self.model, growing.row
         work = [one.at(batch) for one in growing.work]
-        if (
-            batch == 1
-            and row.weights
-            and model.prefill.asked
-            and model.prefill.asked.quantize == "nf4"
-        ):
-            work = list(model.lone_decode[row.name].work)
+        if batch > FUSED_ROWS and row.weights and model.asked.quantize == "nf4":
+            work = [one.at(batch / FUSED_ROWS) for one in model.unpacking[row.name].work]
         if expansion := model.expansions.get(row.name):
             yield from self._latent_attention(work, expansion, batch)
         elif any(row.name == one.name for one in model.expansions.values()):

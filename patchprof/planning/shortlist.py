@@ -1,5 +1,6 @@
 """Choosing the few training set-ups that are worth a reader's attention."""
 
+from .result import MOST_ROOM
 from .search import WORTH_IT, Candidate, preferred
 
 _MOST_LINES = 6
@@ -21,15 +22,18 @@ def shortlist(layouts: list[list[Candidate]]) -> list[tuple[Candidate, str | Non
     ]
     best = usable[0]
     near = (one for alike in layouts for one in alike if _NEARLY <= one.rate / best.rate <= 1)
-    found: dict[int, tuple[Candidate, str | None]] = {}
-    for one, virtue in (
-        (best, "fastest"),
-        (min(near, key=lambda one: one.peak.bytes), "most room"),
-        (min(usable, key=lambda one: len(_axes(one))), "simplest"),
-        *((other, None) for other in usable),
-    ):
-        found.setdefault(id(one), (one, virtue))
-    return sorted(list(found.values())[:_MOST_LINES], key=lambda line: -line[0].rate)
+    virtues = {
+        "fastest": best,
+        MOST_ROOM: min(near, key=lambda one: one.peak.bytes),
+        "simplest": min(usable, key=lambda one: len(_axes(one))),
+    }
+    if virtues["simplest"] is best:
+        del virtues["simplest"]
+    shown = list({id(one): one for one in (*virtues.values(), *usable)}.values())[:_MOST_LINES]
+    return [
+        (one, ", ".join(name for name, holder in virtues.items() if holder is one) or None)
+        for one in sorted(shown, key=lambda one: -one.rate)
+    ]
 
 
 def _makes_needless(simpler: Candidate, other: Candidate) -> bool:

@@ -22,7 +22,7 @@ def collective(phase: str, op: str, calls: float, size: float, group: Replicas) 
     """`calls` of `size` bytes each."""
     counts = round(calls), 0, 0, round(calls * size), 0
     return Work(
-        phase, op, *counts, "", group_size=group.count, axis=group.axis, group_stride=group.spacing
+        phase, op, *counts, "", group_size=group.size, axis=group.axis, group_stride=group.spacing
     )
 
 

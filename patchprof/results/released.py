@@ -55,7 +55,9 @@ def typed_fields(
     given |= {key: setup[key] for key in SETUP if key in setup}
 
     def fill(record: type[_Record], present: _Record | None = None) -> _Record:
-        kept = {key: value for key, value in _fields(present).items() if key not in EXTRAS + SETUP}
+        kept: dict[str, Any] = {
+            key: value for key, value in _fields(present).items() if key not in EXTRAS + SETUP
+        }
         return record(**{key: given[key] for key in record._fields if key in given} | kept)
 
     replica = (layout or Layout())._replace(tp=max(extras.get("tp", 1), 1), dp=1)

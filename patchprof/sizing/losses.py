@@ -43,7 +43,7 @@ def _cross_entropy(head: Loss, vocabulary: ProcessGroup | None, tokens: Tensor) 
 
 
 class _Gradients(FunctionCtx):
-    found: list[Tensor | None]
+    found: list[Tensor]
 
 
 class _InChunks(torch.autograd.Function):

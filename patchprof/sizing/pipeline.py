@@ -12,7 +12,8 @@ from typing import NamedTuple
 from ..api.result import Profile
 from ..hardware.routes import RECEIVE, SEND
 from ..results.layout import PP, Layout, Stage
-from ..results.records import BACKWARD, COLLECTIVE, FORWARD, OPTIMIZER, Operator, Row, Work
+from ..results.peak import BUFFERS, GRADIENTS, SAVED, STATE, TEMPORARY, UPDATE, WEIGHTS, Peak
+from ..results.records import BACKWARD, BUFFER, COLLECTIVE, FORWARD, OPTIMIZER, Operator, Row, Work
 from ..results.spelling import spelled
 from ..results.ties import distinct_weights
 from .errors import ImpossibleError
@@ -90,17 +91,52 @@ def fullest_stage(profile: Profile, blocks: Sequence[str], request: Request) -> 
         peak_bytes=peak,
         peak_bytes_by_device=profile.peak_bytes_by_device | {"meta": peak},
         stages=stages,
+        at_peak=_explained(rows[rank], profile.at_peak, _waiting(rank, run)),
+        memory_timeline=(),
     )
+
+
+def _explained(rows: tuple[Row, ...], whole: Peak | None, waiting: int) -> Peak:
+    """A stage's peak. `waiting` is what its other micro-batches have saved."""
+    marks = [(work.peak_bytes, row.name, work) for row in rows for work in row.work]
+    size, module, top = max(marks, key=lambda mark: mark[0])
+    weights = distinct_weights(rows)
+    by_use = {
+        WEIGHTS: sum(one.bytes for one in weights if one.role != BUFFER),
+        BUFFERS: sum(one.bytes for one in weights if one.role == BUFFER),
+        GRADIENTS: sum(one.gradient_bytes for one in weights),
+        STATE: sum(one.state_bytes for one in weights),
+    }
+    rest = size - sum(by_use.values())
+    if top.phase == OPTIMIZER:
+        by_use[UPDATE] = rest
+    else:  # which of its own micro-batch's tensors are alive just then is not known
+        by_use[SAVED] = min(waiting + sum(row.saved_bytes for row in rows), rest)
+        by_use[TEMPORARY] = rest - by_use[SAVED]
+    by_phase = {work.phase: mark for mark, _, work in sorted(marks, key=lambda mark: mark[0])}
+    present = {row.name for row in rows if row.calls}
+    tensors = tuple(one for one in (whole.tensors if whole else ()) if one.module in present)
+    is_same_moment = whole and (whole.module, whole.op) == (module, top.op)
+    held = {use: part for use, part in by_use.items() if part}
+    return Peak(top.phase, module, top.op, held, tensors if is_same_moment else (), by_phase)
+
+
+def _own_parts(rank: int, run: _Run) -> list[Part]:
+    return [part for part, at in zip(run.parts, run.ranks, strict=True) if at == rank]
+
+
+def _waiting(rank: int, run: _Run) -> int:
+    """The bytes that a rank's other micro-batches have saved. Each loss is freed at once."""
+    saved = sum(part.saved_bytes for part in _own_parts(rank, run) if part is not run.parts[-1])
+    return round((in_flight(rank, run.request.layout, run.request.micro_batches) - 1) * saved)
 
 
 def _rows_on(rank: int, run: _Run) -> tuple[Row, ...]:
     """Every row, with only what this rank holds and does."""
     profile, layout, count = run.profile, run.request.layout, run.request.micro_batches
-    own = [part for part, at in zip(run.parts, run.ranks, strict=True) if at == rank]
+    own = _own_parts(rank, run)
     rows = [row for part in own for row in part.rows]
-    flying = in_flight(rank, layout, count)
-    waiting = sum(part.saved_bytes for part in own if part is not run.parts[-1])
-    shift = held_bytes(rows) - held_bytes(profile.modules) + round((flying - 1) * waiting)
+    shift = held_bytes(rows) - held_bytes(profile.modules) + _waiting(rank, run)
     size = next(part.rows[0].activation_bytes for part in own if part.is_block) // count
     shift += round(receiving_bytes(rank, run.request, size, count))
     found = {}

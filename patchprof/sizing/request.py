@@ -3,11 +3,12 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import torch
 
 from ..results import names
-from ..results.layout import AXES, DP, GRID, SHARDINGS, TP, Layout
+from ..results.layout import AXES, DP, EP, GRID, SHARDINGS, TP, Layout
 from ..results.setup import DECODE, FORWARD_PASS, PREFILL, TRAIN
 from ..results.spelling import spelled
 from .errors import ImpossibleError
@@ -64,6 +65,7 @@ class Request(SizeOptions):
     layers: int | None = None  # build only this many of the model's layers
     prefill: bool = False  # as a server does it: with fused attention, and only the last logits
     fp8_matmuls: bool = False  # as fp8-mixed has, whatever the precision
+    eager_loss: bool = False  # as `has_eager_loss` says, whatever the layout
     passes_only: bool = False  # let each gradient go as soon as it is made, and step nothing
 
     def __post_init__(self) -> None:
@@ -110,7 +112,8 @@ class Request(SizeOptions):
             (
                 self.global_batch and self.global_batch != samples * self.micro_batches,
                 f"{spelled('global_batch', self.global_batch)} cannot be made of"
-                f" {self.accumulation or 'whole'} micro-batches of {self.batch or 1} on each of {layout.dp} replicas",
+                f" {self.accumulation or 'whole'} micro-batches of {self.batch or 1} on each of"
+                f" {layout.dp} replicas",
             ),
             (
                 layout.virtual_stages > 1 and self.micro_batches % layout.pp,
@@ -191,7 +194,8 @@ class Request(SizeOptions):
 
     @cached_property
     def layout(self) -> Layout:
-        replica = Layout(**self._splits, ep=self.ep or 1, virtual_stages=self.virtual_stages or 1)
+        sizes: dict[str, Any] = {**self._splits, EP: self.ep or 1}
+        replica = Layout(**sizes, virtual_stages=self.virtual_stages or 1)
         gpus = self.gpus or replica.pp * math.lcm(replica.tp * replica.cp, replica.ep)
         layout = replica._replace(dp=max(gpus // replica.gpus, 1))
         are_joined = layout.copies > 1 and (self.train or self.shard == "fsdp")
@@ -226,6 +230,11 @@ class Request(SizeOptions):
         """Whether the weights are 16-bit, and the optimizer steps a float32 copy of them."""
         is_fsdp = self.layout.shard in ("zero2", "fsdp")
         return self.engine == BUFFERS and (self._is_mixed and is_fsdp or self.precision == MASTER)
+
+    @property
+    def has_eager_loss(self) -> bool:
+        """Under FSDP and in Megatron blocks are fused one by one, and a whole loss is not."""
+        return not self.chunked_loss and (self.eager_loss or self.engine in (FSDP, BUFFERS))
 
     @property
     def _is_mixed(self) -> bool:

@@ -1,7 +1,7 @@
 """Running a model that is set up: a forward pass, a training step, a prefill or a decode step."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -91,7 +91,7 @@ class Workload:
             trainer.warm_up(request.optimizer, shard_over)
         return self._update(trainer)
 
-    def _buffered(self, weights: list[Tensor]) -> BufferedOptimizer:
+    def _buffered(self, weights: Sequence[Tensor]) -> BufferedOptimizer:
         request, meshes, structure = self.request, self.built.meshes, self.built.structure
         copies = dict.fromkeys(weights, meshes and meshes.replicas.group)
         for name in structure.experts:
@@ -125,7 +125,10 @@ class Workload:
 
     def _counted(self, step: Step) -> Profile:
         model = self.built.model
-        tracker = FusingTracker(model, self.device) if self.request.compile else MemoryTracker()
+        tracker = MemoryTracker()
+        if self.request.compile:
+            head = self.built.family.output_head() if self.request.has_eager_loss else None
+            tracker = FusingTracker(model, self.device, () if head is None else (model, head))
         with recording(Recorder({"": model}, shapes=True, observers=[tracker])) as result:
             step()
         return replace(result, timed=False, device="meta") if self.device.type == "meta" else result

@@ -44,8 +44,7 @@ def set_up(seed):
 def test_a_line_agrees_with_sizing_it(spec, seed):
     model, options = set_up(seed)
     model = spec(model, **MODELS[model])
-    rows = patchprof.plan(model, hardware=HUGE, **options).rows()
-    row = next(row for row in rows if row["best_at"] == "fastest")
+    row = patchprof.plan(model, hardware=HUGE, **options).rows()[0]
     chosen = {key: row[key] for key in ("shard_group", "sequence_parallel")}
     sized = patchprof.size(model, train=True, **options | chosen)
     assert row["peak_bytes"] == pytest.approx(sized.peak_bytes, rel=0.1)

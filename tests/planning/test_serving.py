@@ -8,8 +8,9 @@ from patchprof import Peaks
 from patchprof.cli.main import main
 from patchprof.sizing.limits import MOST_TOKENS
 
-transformers = pytest.importorskip("transformers")
+pytest.importorskip("transformers")
 
+import transformers
 from architectures import PUBLISHED
 
 MIB = 2**20

@@ -73,7 +73,9 @@ def test_every_line_keeps_the_global_batch_and_adds_up(large):
         assert sum(row[key] for key in CAUSES) == pytest.approx(row["seconds"])
         assert (row["bubble_seconds"] > 0) == (row["pp"] > 1)
         assert (row["recompute_seconds"] > 0) == bool(row["checkpointing"])
-    assert large.rows()[0]["best_at"] == "fastest" and large.notes[0].startswith("Choose the first")
+    assert large.rows()[0]["best_at"].startswith("fastest") and large.notes[0].startswith(
+        "Choose the first"
+    )
 
 
 def test_a_plan_saves_as_json_with_its_launch_settings(large, tmp_path):
@@ -118,7 +120,7 @@ def test_deepspeed_reads_the_config(spec):
 
 
 def test_a_long_sequence_is_split_where_nothing_else_fits(spec):
-    """One layer's MLP holds 16,384 tokens of 4,096 values, which is 128 MiB in each of its tensors."""
+    """Each of an MLP's tensors holds 16,384 tokens of 4,096 values, which is 128 MiB."""
     model = spec("llama", intermediate_size=4096, num_key_value_heads=1)
     plan = patchprof.plan(model, hardware=gpu(320 * MIB), gpus=4, seq=16384)
     assert {row["cp"] for row in plan.rows()} == {4}

@@ -1,4 +1,4 @@
-"""Accumulation, the newer axes and the ways to save memory, beside torch's engines and arithmetic."""
+"""Accumulation, each axis and the ways to save memory, beside torch's engines and arithmetic."""
 
 import random
 from functools import partial
@@ -16,7 +16,7 @@ from patchprof.sizing.errors import ImpossibleError
 from patchprof.sizing.meta.weightless import weightless
 from patchprof.sizing.parallel.world import fake_world
 
-transformers = pytest.importorskip("transformers")
+pytest.importorskip("transformers")
 
 from architectures import config
 from split_runs import BATCH, LAYERS, MICRO_BATCHES, MIXTURE, SEQ, real_splits
@@ -60,6 +60,9 @@ def test_each_stage_agrees_with_torchs_pipeline(size, real, name, runs):
         assert stage.peak_bytes == pytest.approx(rank.peak_bytes, rel=0.1)
     fullest = max(ranks, key=lambda rank: rank.peak_bytes)
     assert p.params(local=True) == fullest.params()
+    assert sum(p.at_peak.by_use.values()) == p.peak_bytes
+    for use in ("weights", "gradients", "saved"):
+        assert p.at_peak.by_use[use] == pytest.approx(fullest.at_peak.by_use[use], rel=0.15)
     assert p.params() == sum(rank.params() for rank in ranks)
 
 
@@ -220,7 +223,7 @@ def test_fsdp_within_groups(size):
 
 @pytest.mark.parametrize("shard, state", [("ddp", 12), ("zero1", 12 / 4)])
 def test_a_master_copy_takes_megatrons_bytes(size, shard, state):
-    """Its documentation gives 18 bytes a parameter, or 6 + 12 / d with the distributed optimizer."""
+    """Its docs give 18 bytes a parameter, or 6 + 12 / d with the distributed optimizer."""
     p = size(gpus=4, shard=shard, precision="bf16-master")
     memory, count = p.memory(), p.params()
     assert (memory.trainable, memory.gradients) == (2 * count, 4 * count)

@@ -278,23 +278,24 @@ def test_limits(options):
         patchprof.size(nn.Embedding(4, 4), **options)
 
 
-def test_a_plan_leaves_out_what_needs_values():
-    table = patchprof.plan(Reads(4, 4), inputs="8x4", hardware="H100", gpus=1)
-    assert table.rows()
+def test_a_plan_cannot_run_what_needs_values():
     with pytest.raises(ValueError, match="calls item") as caught:
-        patchprof.plan(Reads(4, 4), inputs="8x4", hardware="H100", gpus=2)
+        patchprof.plan(Reads(4, 4, device="meta"), inputs="8x4", hardware="H100", gpus=2)
     assert "device=" not in str(caught.value)
 
 
-def test_a_plan_with_no_line_gives_every_cause():
-    with pytest.raises(ValueError, match="more than 1 value per channel"):
-        patchprof.plan(
-            nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8)), inputs="2x8", hardware="H100"
-        )
+@pytest.mark.parametrize("gpus", [1, 2])
+def test_a_plan_runs_a_small_model_for_its_values(gpus):
+    assert patchprof.plan(Reads(4, 4), inputs="8x4", hardware="H100", gpus=gpus).rows()[0]["fits"]
 
 
-def test_a_plan_with_no_line_gives_each_cause_once_and_no_other():
-    with pytest.raises(ValueError, match="no trainable parameters.*no tensor-parallel") as caught:
+def test_a_plan_needs_no_batch_of_one():
+    model = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8))
+    assert patchprof.plan(model, inputs="2x8", hardware="H100").rows()[0]["batch"] > 1
+
+
+def test_a_plan_with_no_line_gives_its_cause_once():
+    with pytest.raises(ValueError, match="no trainable parameters") as caught:
         patchprof.plan(nn.Linear(8, 8).requires_grad_(False), inputs="2x8", hardware="H100", gpus=2)
     assert str(caught.value).count("trainable") == 1 and "checkpoint" not in str(caught.value)
 

@@ -2,6 +2,7 @@
 
 import weakref
 from collections import Counter
+from collections.abc import Container
 
 import torch
 from torch import Tensor
@@ -42,9 +43,10 @@ class _Watch(weakref.ref):
 class FusingTracker(MemoryTracker):
     """The forward pass is taken for one graph, and the backward pass for another."""
 
-    def __init__(self, model: Module, device: torch.device) -> None:
+    def __init__(self, model: Module, device: torch.device, unfused: Container[Module]) -> None:
+        """The own operators of the modules in `unfused` are left as they are."""
         super().__init__()
-        self._model, self._device = model, device
+        self._model, self._device, self._unfused = model, device, unfused
         self._eager = self.allocations.devices[str(device)].history
         self._eager.can_thin = False
         self._kernels: list[Kernel] = []
@@ -68,7 +70,7 @@ class FusingTracker(MemoryTracker):
         super().call_priced(stack, call)
         for kernel in self._kernels[self._priced :]:
             kernel.place, kernel.totals = call.place, call.totals
-            if call.totals.rule.kind == recurrent.KIND:
+            if call.totals.rule.kind == recurrent.KIND or call.place.node.module() in self._unfused:
                 kernel.can_fuse = False
             if call.place.phase == OPTIMIZER:  # which is not compiled
                 kernel.can_fuse = False
@@ -81,7 +83,7 @@ class FusingTracker(MemoryTracker):
 
     def module_returned(self, stack: StackView, result: Result) -> None:
         super().module_returned(stack, result)
-        if stack.token is self._model:
+        if stack.token is self._model and self._model not in self._unfused:
             self._note_freed()
             outputs = {id(tensor): tensor for _, tensor in named_tensors(result)}.values()
             self._outputs = [
@@ -120,7 +122,7 @@ class FusingTracker(MemoryTracker):
             can_fuse=can_fuse,
             can_repeat=torch.Tag.nondeterministic_seeded not in getattr(operator, "tags", ()),
             passes=operators.passes(name, args),
-            traffic=0 if can_fuse or not rule.traffic else int(rule.traffic(result, args, -1)),
+            traffic=int(rule.traffic(result, args, -1)) if rule.traffic else 0,
             position=self._eager.clock - 1,
         )
         for read in kernel.reads:

@@ -28,7 +28,7 @@ _NARROW_TYPES = {
 }
 # bitsandbytes' fused kernel takes whole blocks. Its limit on rows is from 4 to several hundred, by
 # the GPU and the weight's shape, and this is the usual one for a large weight.
-_FUSED_ROWS, _BLOCK = 32, 64
+FUSED_ROWS, _BLOCK = 32, 64
 _STILL_PACKED = (_aten.new_zeros.default, _aten.clone.default)  # as FSDP makes its shards
 
 
@@ -143,7 +143,7 @@ def _is_for_gradients() -> bool:
 
 def _has_fused_kernel(input: Tensor) -> bool:
     rows, width = input.shape
-    return rows <= _FUSED_ROWS and not width % _BLOCK and not _is_for_gradients()
+    return rows <= FUSED_ROWS and not width % _BLOCK and not _is_for_gradients()
 
 
 def _matmul(operator: Operator, *operands: Any, **options: Any) -> Tensor:

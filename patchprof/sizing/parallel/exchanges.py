@@ -73,7 +73,7 @@ def keep_share(module: nn.Module, name: str, ranks: int, dim: int) -> None:
 
 
 def around(module: nn.Module, before: Move | None = None, after: Move | None = None) -> None:
-    """Change the first tensor that goes into a module's ``forward``, and the first that it gives."""
+    """Change the first tensor that a module takes, and the first that it gives."""
     own = vars(module).get("forward")
 
     def forward(*args: object, **kwargs: object) -> object:

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 import torch.distributed as dist
@@ -87,7 +87,7 @@ def _grid(layout: Layout, shards: int, inner: str) -> tuple[Replicas, DeviceMesh
 
 def _group(axis: str, size: int, spacing: int) -> dist.ProcessGroup:
     """It is marked with its axis, which its collectives then record."""
-    group = dist.new_group(list(range(0, size * spacing, spacing)))
+    group = cast(dist.ProcessGroup, dist.new_group(list(range(0, size * spacing, spacing))))
     compat.set_axis(group, axis)
     return group
 
