@@ -8,7 +8,7 @@ from ..results.setup import DECODE, Setup
 
 Factors = tuple[float, float]  # the 10th and 90th percentiles of measured over estimated time
 _KERNEL, _EAGER, _FUSED = (0.83, 1.31), (0.88, 1.18), (0.84, 1.17)
-_TRAINING, _DECODING = (0.9, 1.25), (0.6, 1.2)
+_TRAINING, _DECODING, _DECODING_EXPERTS = (0.95, 1.35), (0.8, 1.2), (0.77, 1.55)
 _BORROWED = 0.77, 1.26  # a GPU's kernels, by the curves of another
 _HOST = 0.5, 2.0  # assumed: the time to issue a kernel depends on the CPU and on the Python code
 _FEW_KERNELS = 3
@@ -32,6 +32,6 @@ def _of_its_kind(profile: Measurements) -> Factors:
     if trains(profile):
         return _TRAINING
     if asked.task == DECODE:
-        return _DECODING
+        return _DECODING_EXPERTS if profile.model_facts.active_params else _DECODING
     calls = sum(work.calls for row in profile.modules for work in row.work if work.macs)
     return _KERNEL if calls <= _FEW_KERNELS else _FUSED if asked.compile else _EAGER

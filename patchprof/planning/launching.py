@@ -1,6 +1,7 @@
 """The settings that launch a plan's choice.
 
-Their names are those in the sources of torchtitan 0.2.2, DeepSpeed 0.20 and vLLM 0.36.
+Their names are those in the sources of torchtitan 0.2.2, Megatron Core 0.16, DeepSpeed 0.20 and
+vLLM 0.36.
 """
 
 import json
@@ -10,12 +11,14 @@ from collections.abc import Iterator, Mapping
 from ..results.layout import SHARDINGS
 from ..results.rows import Line
 from ..sizing.checkpointing import SELECTIVE
+from ..sizing.pipeline import run_lengths
 from ..sizing.request import FP8, MASTER, Request
 from ..sizing.structure import Structure
-from .search import Candidate
+from .search import Candidate, is_megatrons
 from .server import PREFILL_CHUNK, Model
 
 Flags = Mapping[str, object]  # True stands for a flag with no value, and None or False for none
+_TORCHTITAN = "torchtitan 0.2's flags. Later releases take these settings in a Python recipe."
 _VLLM_TYPES: dict[str | None, str] = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 _VLLM_METHODS: dict[str | None, str] = {"fp8": "fp8", "mxfp4": "mxfp4", "nf4": "bitsandbytes"}
 
@@ -30,30 +33,57 @@ def command(start: str, flags: Flags) -> str:
 
 
 def for_training(choice: Candidate, seq: int | None, structure: Structure) -> str:
-    """DeepSpeed's where ZeRO alone serves, and torchtitan's for what it can run."""
+    """DeepSpeed's where ZeRO alone serves, and otherwise those of the trainer that was planned."""
     request, layout = choice.step.request, choice.step.layout
     is_plain = not (layout.splits or layout.shard_group or request.precision == FP8)
     found = []
-    if not is_plain or (layout.shard == "fsdp" and seq and not request.lora):
-        start = "# torchtitan 0.2's flags. Later releases take these settings in a Python recipe.\n"
-        flags = _torchtitan(choice, seq, structure)
-        found.append(command(start + "torchrun ... -m torchtitan.train", flags))
+    if is_megatrons(request):
+        start = "# Megatron-LM's flags\ntorchrun ... pretrain_gpt.py"
+        found.append(command(start, _megatron(choice, seq, structure)))
+    elif not is_plain or (layout.shard == "fsdp" and seq and not request.lora):
+        start = f"# {_TORCHTITAN}\ntorchrun ... -m torchtitan.train"
+        found.append(command(start, _torchtitan(choice, seq, structure)))
     if is_plain:
         found.append(f"# DeepSpeed's config\n{json.dumps(_deepspeed(choice))}")
-    return "\n\n".join([*found, *filter(None, ["\n".join(_by_hand(request, is_plain))])])
+    return "\n\n".join(filter(None, [*found, "\n".join(_by_hand(request, is_plain))]))
 
 
 def _by_hand(request: Request, is_deepspeed: bool) -> Iterator[str]:
     """What no setting turns on."""
-    if request.checkpointing and is_deepspeed:
-        kind = "selective " * (request.checkpointing == SELECTIVE)
-        yield f"# With DeepSpeed, turn {kind}checkpointing on in the model's own code."
+    is_selective, is_megatron = request.checkpointing == SELECTIVE, is_megatrons(request)
+    if request.checkpointing and (is_deepspeed or (is_selective and is_megatron)):
+        kind, trainer = "selective " * is_selective, "Megatron" if is_megatron else "DeepSpeed"
+        yield f"# With {trainer}, turn {kind}checkpointing on in the model's own code."
     if request.chunked_loss:
         yield "# Work out the loss in chunks, as Liger's fused linear cross-entropy does."
-    if request.layout.shard in ("ddp", "zero1") and not is_deepspeed:
-        yield f"# This is {request.layout.shard} as Megatron runs it. torchtitan needs more memory."
+    if request.layout.shard in ("ddp", "zero1") and not (is_deepspeed or is_megatron):
+        yield f"# torchtitan has no {request.layout.shard} for this, so these flags use FSDP."
     if request.lora:
         yield f"# Add the adapters with peft's LoraConfig(r={request.lora})."
+
+
+def _megatron(choice: Candidate, seq: int | None, structure: Structure) -> Flags:
+    """In its layout of stages, E is the embedding, t a block and L the loss."""
+    request, layout = choice.step.request, choice.step.layout
+    lengths = run_lengths(len(structure.blocks), layout) if layout.pp > 1 else []
+    recomputing = {"granularity": "full", "method": "uniform", "num-layers": 1}
+    is_full = request.checkpointing and request.checkpointing != SELECTIVE
+    return {
+        "tensor-model-parallel-size": layout.splits.get("tp"),
+        "sequence-parallel": layout.tp > 1,
+        "context-parallel-size": layout.splits.get("cp"),
+        "expert-model-parallel-size": layout.splits.get("ep"),
+        "expert-tensor-parallel-size": bool(structure.experts) and 1,
+        "pipeline-model-parallel-size": layout.splits.get("pp"),
+        "pipeline-model-parallel-layout": bool(lengths)
+        and f"E{'|'.join(f't*{n}' for n in lengths)}L",
+        "use-distributed-optimizer": layout.shard != "ddp",
+        "bf16": True,
+        "seq-length": seq,
+        "micro-batch-size": choice.batch,
+        "global-batch-size": choice.samples,
+        **{f"recompute-{name}": value for name, value in recomputing.items() if is_full},
+    }
 
 
 def _torchtitan(choice: Candidate, seq: int | None, structure: Structure) -> Flags:

@@ -58,7 +58,8 @@ class Plan(Listing):
         columns = self._shown()
         terms = {columns[key].title: text for key, text in TERMS.items() if key in columns}
         longest = max(sum(card.seconds.values()) for card in self.cards)
-        return pages.page("plan.html", plan=self, columns=columns, terms=terms, longest=longest)
+        values = {"columns": columns, "terms": terms, "longest": longest}
+        return pages.page("plan.html", plan=self, duration=units.rough_duration, **values)
 
     def _writers(self, paper: bool | None) -> dict[formats.Format, Callable[[], str]]:
         return {formats.JSON: self._json, **super()._writers(paper)}

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import NamedTuple
 
 from torch.nn import Module
@@ -135,7 +135,7 @@ def _short_depth(facts: ModelFacts) -> int | None:
 
 def _key(request: Request) -> str:
     """A plan never changes the inputs, which may be tensors."""
-    return repr({name: value for name, value in vars(request).items() if name != "inputs"})
+    return repr([getattr(request, one.name) for one in fields(request) if one.name != "inputs"])
 
 
 def _describe(request: Request) -> str:

@@ -1,6 +1,8 @@
 """The set-ups that a training plan tries, each at its best batch."""
 
+import math
 from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -32,7 +34,19 @@ _GROUP_HOSTS = 1, 8  # the sizes of FSDP's groups to try
 _ROUNDS = 4  # of micro-batches through a pipeline, where nothing says how many there are
 _LARGEST_BATCH = 2**20
 WORTH_IT = 1.02  # the speed for which a less usual choice is made
+NEARLY = 0.85  # of the best speed, for a set-up that may be wanted for its room
+_OPTIMISM = 1.05  # what less checkpointing may gain beyond the recomputation itself
 _Choice = TypeVar("_Choice")
+Kind = tuple[frozenset[str], str | None]
+
+
+def kind_of(layout: Layout) -> Kind:
+    """Its axes, and its sharding."""
+    return frozenset(layout.splits), layout.shard
+
+
+def is_megatrons(request: Request) -> bool:
+    return request.precision == MASTER and bool(request.layout.splits)
 
 
 class Saving(NamedTuple):
@@ -93,20 +107,36 @@ class Search:
         return None
 
     def candidates(self, gpus: int) -> Iterator[list[Candidate]]:
-        """Those of each layout."""
+        """Those of each layout that has any, simplest first."""
+        records: defaultdict[Kind | None, float] = defaultdict(float)  # None is for every kind
         for layout in self._layouts(gpus):
             for shard, group in self._shardings(layout):
                 try:
                     request = self._request(layout, shard, group)
-                    if request.engine == FSDP and self._fsdp_refusal:
-                        raise self._fsdp_refusal
-                    yield [
-                        one
-                        for saving in self._savings
-                        if (one := self._best(replace(request, **saving._asdict())))
-                    ]
+                    kind = kind_of(request.layout)
+                    found = self._of_layout(request, min(records[kind], NEARLY * records[None]))
                 except (ImpossibleError, UnknownLinksError) as error:
                     self.omissions.add(type(error).__name__, error)
+                    continue
+                for one, key in product(found, (kind, None)):
+                    records[key] = max(records[key], one.rate)
+                if found:
+                    yield found
+
+    def _of_layout(self, request: Request, rate_to_beat: float) -> list[Candidate]:
+        """The way that saves the most memory shows whether the others can fit, and can matter."""
+        if request.engine == FSDP and self._fsdp_refusal:
+            raise self._fsdp_refusal
+        *others, frugal = self._savings
+        if is_megatrons(request):  # which has no checkpointing like torchtitan's selective one
+            others = [saving for saving in others if saving.checkpointing != SELECTIVE]
+        if not (last := self._best(replace(request, **frugal._asdict()))):
+            return []
+        least = sum(last.time) - last.time.recomputation if last.time else math.inf
+        if not last.time or _OPTIMISM * last.samples / least < rate_to_beat:
+            return [last]
+        found = (self._best(replace(request, **saving._asdict())) for saving in others)
+        return [*filter(None, found), last]
 
     @property
     def _may_use_master(self) -> bool:

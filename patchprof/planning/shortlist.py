@@ -1,11 +1,10 @@
 """Choosing the few training set-ups that are worth a reader's attention."""
 
 from .result import MOST_ROOM
-from .search import WORTH_IT, Candidate, preferred
+from .search import NEARLY, WORTH_IT, Candidate, Kind, kind_of, preferred
 
 _MOST_LINES = 6
-_NEARLY = 0.85  # of the best speed, for the set-up that has the most room
-_USABLE = 0.5  # of it, for any other
+_USABLE = 0.5  # of the best speed, below which a set-up is not shown
 
 
 def shortlist(layouts: list[list[Candidate]]) -> list[tuple[Candidate, str | None]]:
@@ -21,7 +20,7 @@ def shortlist(layouts: list[list[Candidate]]) -> list[tuple[Candidate, str | Non
         if not any(_makes_needless(other, one) for other in by_kind.values())
     ]
     best = usable[0]
-    near = (one for alike in layouts for one in alike if _NEARLY <= one.rate / best.rate <= 1)
+    near = (one for alike in layouts for one in alike if NEARLY <= one.rate / best.rate <= 1)
     virtues = {
         "fastest": best,
         MOST_ROOM: min(near, key=lambda one: one.peak.bytes),
@@ -45,8 +44,8 @@ def _makes_needless(simpler: Candidate, other: Candidate) -> bool:
 
 
 def _axes(candidate: Candidate) -> frozenset[str]:
-    return frozenset(candidate.step.layout.splits)
+    return _kind(candidate)[0]
 
 
-def _kind(candidate: Candidate) -> tuple[frozenset[str], str | None]:
-    return _axes(candidate), candidate.step.layout.shard
+def _kind(candidate: Candidate) -> Kind:
+    return kind_of(candidate.step.layout)

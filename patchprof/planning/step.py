@@ -22,6 +22,7 @@ from .peaks import Peak, Peaks, Rank, ranks_of
 from .pieces import Piece
 
 _PHASES = [phase for stretch in STRETCHES for phase in stretch]
+Key = tuple[object, ...]  # all that some work depends on
 ByPhase = list[Costs]  # in the order of `_PHASES`
 
 
@@ -42,15 +43,14 @@ class Clock:
         outlines.operators |= transfers.OPERATORS | outlines.operators
         peaks = devices.peaks_for(outlines.first, cluster.device)
         self._estimator = Estimator(outlines.operators, peaks, cluster.efficiencies, trains=True)
-        self._known: dict[tuple[object, ...], ByPhase] = {}
+        self._known: dict[Key, ByPhase] = {}
 
-    def costs(self, work: Iterable[Work], key: tuple[object, ...] | None = None) -> ByPhase:
+    def costs(self, work: Iterable[Work], key: Key) -> ByPhase:
         """With a `key` that it has met, `work` is not read."""
-        if key in self._known:
-            return self._known[key]
-        chosen = [one for one in work if one.calls]
-        found = [self._estimator.costs(w for w in chosen if w.phase == phase) for phase in _PHASES]
-        return self._known.setdefault(key, found) if key else found
+        if (found := self._known.get(key)) is None:
+            chosen, costs = [one for one in work if one.calls], self._estimator.costs
+            found = self._known[key] = [costs(w for w in chosen if w.phase == p) for p in _PHASES]
+        return found
 
 
 class Step:
@@ -77,7 +77,9 @@ class Step:
         }
         stages = []
         for rank in self._ranks:
-            once = clock.costs(self._once(rank, batch, micro_batches))
+            weights = tuple(held[:-1] for held in rank.holdings)
+            key = weights, layout, self._engine.name, rank.index, batch, micro_batches
+            once = clock.costs(self._once(rank, batch, micro_batches), key)
             each = ((by_piece[piece], n * micro_batches) for piece, n in rank.runs)
             stages += [self._elapsed(_sum([(once, 1), *each]), micro_batches)] * rank.alike
         passes = [seconds for seconds, _ in stages]
@@ -97,10 +99,8 @@ class Step:
         again = max(stretches[1].kernels, stretches[1].host) - max(backward.kernels, backward.host)
         return sum(seconds[:2]), Time(busy - again, again, sum(seconds) - busy, 0.0)
 
-    def _work(
-        self, piece: Piece, batch: int
-    ) -> Iterator[tuple[tuple[object, ...], Iterable[Work]]]:
-        """A piece's in one micro-batch, in groups. Each has a key of all that it depends on."""
+    def _work(self, piece: Piece, batch: int) -> Iterator[tuple[Key, Iterable[Work]]]:
+        """A piece's in one micro-batch, in groups that depend on different things."""
         layout, engine, style = self.layout, self._engine, self.request.checkpointing
         samples = batch / layout.cp
         yield (piece, samples, layout.tp), piece.work_at(layout, samples, of_experts=False)

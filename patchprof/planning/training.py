@@ -93,7 +93,7 @@ class Training:
 
     def plan(self) -> Plan:
         self.options.progress("trying each set-up")
-        layouts = [alike for alike in self.search.candidates(self.gpus) if alike]
+        layouts = list(self.search.candidates(self.gpus))
         if not layouts:
             raise self._no_set_up()
         chosen = shortlist(layouts)

@@ -17,7 +17,7 @@ from .families.factories import family_of
 from .families.family import Family, Source
 from .meta.values import KnownValues
 from .packing import quantize
-from .pipeline import ranks_of
+from .pipeline import run_lengths
 from .quantization.schemes import SCHEMES, Scheme
 from .request import FSDP, SHORT_NAMES, Request
 from .structure import Structure
@@ -152,7 +152,7 @@ def _split(built: Built, request: Request, meshes: "Meshes") -> None:
 
     layout, structure = request.layout, built.structure
     if layout.pp > 1:
-        ranks_of([True for _ in structure.require_blocks("a pipeline")], layout)
+        run_lengths(len(structure.require_blocks("a pipeline")), layout)  # which may refuse
     with blaming(f"torch cannot split {name_of(built.model)} with {spelled('tp', layout.tp)}"):
         if layout.sequence_parallel:
             sequence_parallel.split(structure, meshes.tensor)

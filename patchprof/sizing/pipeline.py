@@ -21,9 +21,9 @@ from .parts import Part, condensed, held_bytes, parts_of, scaled
 from .request import MASTER, Request
 
 
-def ranks_of(is_block: Sequence[bool], layout: Layout) -> list[int]:
-    """For each part. Spare blocks go to the middle, since the ends have the tables too."""
-    blocks, runs = sum(is_block), layout.pp * layout.virtual_stages
+def run_lengths(blocks: int, layout: Layout) -> list[int]:
+    """The blocks of each stage. Spare ones go to the middle, since the ends have the tables too."""
+    runs = layout.pp * layout.virtual_stages
     if blocks < runs:
         raise ImpossibleError(
             f"{spelled('pp', layout.pp)} needs a block for each of its {runs} stages, and the model"
@@ -31,7 +31,13 @@ def ranks_of(is_block: Sequence[bool], layout: Layout) -> list[int]:
         )
     each, spare = divmod(blocks, runs)
     longer = range(first := (runs - spare) // 2, first + spare)
-    ranks = [run % layout.pp for run in range(runs) for _ in range(each + (run in longer))]
+    return [each + (run in longer) for run in range(runs)]
+
+
+def ranks_of(is_block: Sequence[bool], layout: Layout) -> list[int]:
+    """For each part."""
+    lengths = enumerate(run_lengths(sum(is_block), layout))
+    ranks = [run % layout.pp for run, length in lengths for _ in range(length)]
     return [ranks[max(passed - 1, 0)] for passed in accumulate(map(int, is_block))]
 
 

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import torch
@@ -210,7 +210,7 @@ class Request(SizeOptions):
         at_once = (self.batch or 1) * self.layout.dp
         return self.accumulation or max((self.global_batch or 0) // at_once, 1)
 
-    @property
+    @cached_property
     def engine(self) -> str | None:
         """In a pipeline, FSDP gathers the weights and reduces the gradients only once an update."""
         layout = self.layout
@@ -283,6 +283,7 @@ def check_count(name: str, number: object) -> None:
         raise ValueError(f"the limit for {spelled(name)} is {_LIMITS[name]:,}")
 
 
+@cache
 def parse_dtype(given: str | torch.dtype) -> torch.dtype:
     known = {name: kind for name, kind in vars(torch).items() if isinstance(kind, torch.dtype)}
     known |= {name: kind for kind, name in SHORT_NAMES.items()}

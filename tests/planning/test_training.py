@@ -82,7 +82,7 @@ def test_a_plan_saves_as_json_with_its_launch_settings(large, tmp_path):
     large.save(path := tmp_path / "plan.json")
     saved = json.loads(path.read_text())
     assert (saved["rows"], saved["launch"]) == (large.rows(), large.launch)
-    assert large.launch in large.report() and "torchtitan" in large.html()
+    assert large.launch in large.report() and "torchrun" in large.launch
 
 
 def test_torchtitans_flags_for_a_pipeline(spec):
@@ -107,6 +107,13 @@ def test_torchtitans_flags_for_a_pipeline(spec):
         "activation_checkpoint.selective_ac_option": "op",
     }
     assert flags_of(plan) == {f"--{name}": str(value) for name, value in expected.items()}
+
+
+def test_megatrons_flags_give_each_stage_its_blocks(spec):
+    chosen = dict(pp=2, virtual_stages=2, tp=1, precision="bf16-master", checkpointing=True)
+    plan = patchprof.plan(spec("llama", num_hidden_layers=6), hardware="H100", gpus=4, **chosen)
+    assert "--pipeline-model-parallel-layout 'Et*1|t*2|t*2|t*1L' " in plan.launch
+    assert "--use-distributed-optimizer " in plan.launch and "granularity full" in plan.launch
 
 
 def test_deepspeed_reads_the_config(spec):
