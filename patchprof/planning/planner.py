@@ -1,7 +1,9 @@
 """`plan`: from a model and some GPUs to the ways of training or serving it."""
 
+import gc
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import TypeVar, cast
 
 from torch.nn import Module
@@ -18,6 +20,7 @@ from .serving import Serving
 from .training import Training
 
 _Value = TypeVar("_Value")
+_NEVER = 10**6  # collections of the younger objects before a full one
 _FOR_SERVING = ("output", "concurrency", "rate", "latency", "cache_dtype")
 _FOR_TRAINING = (
     *("tokens", "shard", "shard_group", "lora", "pp", "virtual_stages", "cp", "batch"),
@@ -63,11 +66,23 @@ def plan(model: str | Module, options: PlanOptions) -> Plan:
     clusters = [
         Cluster(one, efficiencies, price) for one, price in zip(devices, prices, strict=True)
     ]
-    if options.decode:
-        return Serving(model, options, clusters).plan()
-    if clusters[1:]:
+    if clusters[1:] and not options.decode:
         raise ValueError("only a plan for serving compares kinds of GPU; make one plan for each")
-    return Training(model, options, clusters[0], _token_count(options.tokens)).plan()
+    with _collecting_rarely():
+        if options.decode:
+            return Serving(model, options, clusters).plan()
+        return Training(model, options, clusters[0], _token_count(options.tokens)).plan()
+
+
+@contextmanager
+def _collecting_rarely() -> Iterator[None]:
+    """A plan makes millions of small objects, and each full collection walks all of torch's."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(*thresholds[:2], _NEVER)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 def _listed(given: _Value | Sequence[_Value]) -> list[_Value]:
