@@ -20,13 +20,20 @@ html_show_copyright = False
 html_theme_options = {"page_width": "1100px", "body_max_width": "none"}
 
 
+# A table of pages in the README, and the line in bold above it
+_GROUP = re.compile(r"^\*\*([^\n]+)\*\*\n\n=[ =]+\n(.+?)\n=", re.MULTILINE | re.DOTALL)
+
+
+def _contents(group):
+    caption, table = group
+    entries = "".join(f"   {name}\n" for name in re.findall(r"<docs/([\w-]+)\.rst>", table))
+    return f"\n.. toctree::\n   :hidden:\n   :caption: {caption}\n\n{entries}"
+
+
 def _readme_as_front_page(app, page, source):
     if page == "index":
         readme = (Path(__file__).parents[1] / "README.rst").read_text(encoding="utf-8")
-        # The last link to each page is in the README's table, which gives the order.
-        linked = dict.fromkeys(reversed(re.findall(r"<docs/([\w-]+)\.rst>", readme)))
-        entries = "".join(f"   {name}\n" for name in reversed(linked))
-        contents = f"\n.. toctree::\n   :hidden:\n\n{entries}"
+        contents = "".join(map(_contents, re.findall(_GROUP, readme)))
         source[0] = readme.replace("image:: docs/", "image:: ") + contents
 
 

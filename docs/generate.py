@@ -6,6 +6,9 @@ import textwrap
 from collections import defaultdict
 from pathlib import Path
 
+from tabulate import tabulate
+
+from patchprof.hardware.datasheets import DEVICES
 from patchprof.cli.parser import build_parser
 from patchprof.rules.registry import RULES
 
@@ -65,7 +68,29 @@ def spelling(action):
     return f"{', '.join(action.option_strings)} {value}".strip()
 
 
-PAGES = {"operators.rst": operators, "commands.rst": commands}
+def devices():
+    yield heading("Devices", "=")
+    yield paragraph(
+        "A name can be short (``\"H100\"``) or the driver's. With none, the profile's own device is"
+        " used. An unknown device gets no guess: `measure it <time.rst#your-own-device>`_, or give"
+        " ``patchprof.Peaks(flops, bandwidth, memory)``."
+    )
+    yield paragraph(
+        "Rates are dense TFLOP/s, and a blank is a rate that the device lacks or that is not known."
+        ' "GB/s" is the memory\'s bandwidth. "MiB" is its size as the driver reports it, and for'
+        ' AMD\'s devices the nominal size. "Link" and "Network" are the GB/s that one device can'
+        " send inside its host and to other hosts."
+    )
+    titles = "Device FP32 TF32 16-bit FP8 INT8 FP4 GB/s MiB Link Network".split()
+    lines = (
+        (name, d.fp32, d.tf32, d.fp16, d.fp8, d.int8, d.fp4, d.bandwidth, d.memory, *d.host[:2])
+        for name, d in DEVICES.items()
+    )
+    yield tabulate(lines, titles, "rst", floatfmt=".6g")
+    yield Path(__file__).with_name("devices.in").read_text().rstrip()
+
+
+PAGES = {"devices.rst": devices, "operators.rst": operators, "commands.rst": commands}
 
 
 def text_of(name):

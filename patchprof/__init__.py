@@ -37,7 +37,7 @@ if TYPE_CHECKING:
     from .timing.benchmark import benchmark
     from .timing.latency import measure_latency
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Cost",
     "FlopsProfiler",

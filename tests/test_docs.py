@@ -77,12 +77,3 @@ def test_every_saved_field_is_described():
     kinds += peak.Peak, peak.LiveTensor, peak.Moment
     fields = {*Measurements.__dataclass_fields__, *(f for kind in kinds for f in kind._fields)}
     assert fields <= set(re.findall(r"``(\w+)``", (DOCS / "file-format.rst").read_text()))
-
-
-def test_the_table_of_devices_is_current():
-    text = " ".join((DOCS / "roofline.rst").read_text().split())
-    for name, d in DEVICES.items():
-        figures = filter(
-            None, (d.fp32, d.tf32, d.fp16, d.fp8, d.int8, d.fp4, d.bandwidth, d.memory)
-        )
-        assert " ".join([name, *map(str, figures)]) in text

@@ -1,4 +1,4 @@
-"""The published figures of some accelerators. ``docs/roofline.rst`` says where they come from."""
+"""The published figures of some accelerators. ``docs/devices.rst`` says where they come from."""
 
 import re
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""The likely time of work on a device. ``docs/time.rst`` gives the method and its errors."""
+"""The likely time of work on a device. ``docs/time.rst`` gives the method."""
 
 import math
 from collections import defaultdict
