@@ -53,7 +53,6 @@ class Piece:
     weights: tuple[Weights, ...]
     output_bytes: float  # the hidden states that a block puts out, or the model's own output
     regions: int  # the modules that gather their input from the tensor-parallel ranks
-    split_layers: int
     gathered_bytes: float  # the outputs of layers that the model's plan gathers
     routed_bytes: float  # the tokens that go to its experts
     key_value_bytes: float
@@ -113,7 +112,6 @@ class _Reader:
             cast_bytes=sum(2 * one.trained for one in weights) if is_cast else 0,
             output_bytes=output.output.each if output else 0,
             regions=sum(name in named for name in structure.regions),
-            split_layers=sum(name in named for name in structure.split_layers),
             gathered_bytes=sum(named[name].output.each for name in self._gathered if name in named),
             routed_bytes=sum(_routed(named[name]) for name in structure.experts if name in named),
             key_value_bytes=self._shared_heads * sum(map(self._attention_bytes, part.rows)),

@@ -1,6 +1,6 @@
 """The collectives and copies that a layout adds to a piece's work. Tests hold them to `size`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from ..hardware.routes import ALL_GATHER, ALL_REDUCE, ALL_TO_ALL, RECEIVE, REDUCE_SCATTER, SEND
 from ..results.layout import CP, EP, TP, Layout
@@ -16,6 +16,7 @@ OPERATORS = {COPY: Operator("copy", False)} | dict.fromkeys(
     _COLLECTIVES, Operator(COLLECTIVE, False)
 )
 _BUCKET = 25 * 2**20  # bytes, in DDP
+_MOST_BUCKETS = 200  # since one holds at least a whole matrix
 
 
 def collective(phase: str, op: str, calls: float, size: float, group: Replicas) -> Work:
@@ -39,35 +40,43 @@ def of_activations(
     piece: Piece, layout: Layout, samples: float, hidden: float, style: bool | str | None
 ) -> Iterator[Work]:
     """`hidden` is the bytes of one sample's hidden states. `style` is the checkpointing."""
-    is_redone = bool(style) and style != SELECTIVE
+    # A selective checkpoint keeps the results of scatters and all-to-alls, but gathers again.
+    gathering = (FORWARD, BACKWARD, RECOMPUTE)[: 2 + bool(style and piece.is_block)]
+    scattering = gathering[:2] if style == SELECTIVE else gathering
     if layout.tp > 1:
-        group, size = along(TP, layout), hidden * samples
-        count = piece.regions if piece.is_block else 0.5  # the two ends have a gather and a scatter
-        for phase, gathers, scatters in (
-            (FORWARD, count, count),
-            (BACKWARD, count, count),
-            (
-                RECOMPUTE,
-                piece.regions * bool(style),
-                max(piece.regions - (not piece.routed_bytes), 0) * is_redone,
-            ),
-        ):
-            yield collective(phase, ALL_GATHER, gathers, size, group)
-            yield collective(phase, REDUCE_SCATTER, scatters, size, group)
-        if gathered := piece.gathered_bytes * samples:
-            yield collective(FORWARD, ALL_GATHER, 1, gathered, group)
-            yield collective(RECOMPUTE, ALL_GATHER, bool(style), gathered, group)
-            yield collective(BACKWARD, REDUCE_SCATTER, 1, gathered, group)
+        yield from _of_tensor_axis(piece, layout, samples, hidden, gathering, scattering)
     if layout.cp > 1 and piece.key_value_bytes:
         group, size = along(CP, layout), piece.key_value_bytes * samples * layout.cp / layout.tp / 2
-        yield collective(FORWARD, ALL_GATHER, 2, size, group)
-        yield collective(RECOMPUTE, ALL_GATHER, 2 * bool(style), size, group)
-        yield collective(BACKWARD, ALL_GATHER, 2, size, group)
+        yield from (collective(phase, ALL_GATHER, 2, size, group) for phase in gathering)
         yield collective(BACKWARD, REDUCE_SCATTER, 2, size, group)
     if layout.ep > 1 and piece.routed_bytes:
         group, size = along(EP, layout), piece.routed_bytes * samples / layout.tp
-        for phase, calls in ((FORWARD, 2), (BACKWARD, 2), (RECOMPUTE, 2 * is_redone)):
-            yield collective(phase, ALL_TO_ALL, calls, size, group)
+        yield from (collective(phase, ALL_TO_ALL, 2, size, group) for phase in scattering)
+
+
+def _of_tensor_axis(
+    piece: Piece,
+    layout: Layout,
+    samples: float,
+    hidden: float,
+    gathering: Sequence[str],
+    scattering: Sequence[str],
+) -> Iterator[Work]:
+    """The model's two ends have one gather and one scatter between them, in each pass."""
+    group, gathered = along(TP, layout), piece.gathered_bytes * samples
+    calls, size = (piece.regions, hidden * samples) if piece.is_block else (1, hidden * samples / 2)
+    for phase in gathering:
+        yield collective(phase, ALL_GATHER, calls, size, group)
+        yield collective(
+            phase,
+            REDUCE_SCATTER if phase == BACKWARD else ALL_GATHER,
+            bool(gathered),
+            gathered,
+            group,
+        )
+    for phase in scattering:
+        stops_early = phase == RECOMPUTE and calls and not piece.routed_bytes  # before the last
+        yield collective(phase, REDUCE_SCATTER, calls - stops_early, size, group)
 
 
 def of_weights(held: Holding, engine: Engine, is_block: bool) -> Iterator[Work]:
@@ -77,10 +86,8 @@ def of_weights(held: Holding, engine: Engine, is_block: bool) -> Iterator[Work]:
     if engine.name != FSDP:
         return
     count, shards, spacing, _ = held.replicas
-    group, is_gathered_again = (
-        Replicas(shards, 1, spacing),
-        is_block and engine.layout.shard == "fsdp",
-    )
+    group = Replicas(shards, 1, spacing)
+    is_gathered_again = is_block and engine.layout.shard == "fsdp"
     for phase in (FORWARD, BACKWARD)[: 1 + is_gathered_again]:
         yield collective(phase, ALL_GATHER, 1, held.working, group)
         yield copy(phase, 2, 2 * held.working + 2 * held.weights)
@@ -106,11 +113,9 @@ def of_an_update(held: Holding, engine: Engine, micro_batches: int) -> Iterator[
             held.reduced + engine.widens * (held.reduced + held.working_gradients) / group.shards,
         )
         return
-    yield copy(BACKWARD, 1, 3 * held.gradients * (micro_batches - 1))
+    yield copy(BACKWARD, 1, 3 * held.gradients * (micro_batches - 1))  # adding them up
     if engine.name == DDP:
-        buckets = max(held.reduced // _BUCKET, 1)
-        yield collective(
-            BACKWARD, ALL_REDUCE, min(buckets, 200), held.reduced / min(buckets, 200), group
-        )
-        yield copy(BACKWARD, 1, 6 * held.reduced)
+        buckets = min(max(held.reduced // _BUCKET, 1), _MOST_BUCKETS)
+        yield collective(BACKWARD, ALL_REDUCE, buckets, held.reduced / buckets, group)
+        yield copy(BACKWARD, 1, 6 * held.reduced)  # into the buckets, to their mean, and out again
         yield collective(OPTIMIZER, BROADCAST, is_sharded, held.reduced, group)
