@@ -5,7 +5,6 @@ import sys
 import pytest
 from ranks import on_ranks
 
-from patchprof.hardware.devices import DEVICES
 from patchprof.results import peak, records
 from patchprof.results.measurements import Measurements
 from patchprof.rules import custom
