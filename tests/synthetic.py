@@ -33,6 +33,13 @@ def benchmarked():
     return p, Peaks(1e9, 1e9)
 
 
+def attending(masked_macs):
+    """Attention does 2,000 FLOPs, less two for each masked MAC, and moves 1,500 bytes."""
+    work = linear(1000, 1500, masked_macs=masked_macs)._replace(op="attention")
+    operators = {"attention": Operator("attention", True)}
+    return profile_of(row("", 0.0), row("attention", 0.0, work), operators=operators, timed=False)
+
+
 def summarized():
     shapes = dict(input_shapes=((3, 8),), output_shapes=((3, 4),))
     return profile_of(

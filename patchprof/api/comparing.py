@@ -32,7 +32,7 @@ def table(
 
     Args:
         profiles: profiles or the paths of saved ones. A dictionary's keys name the rows.
-        convention: what the FLOPs include.
+        convention: which operators the FLOPs count: "all", "matmul", "deepspeed" or "fvcore".
         columns: which columns to show, by their keys in the table's ``rows()``.
         extra: columns of your own, by title. Each is a dictionary by the rows' names, or a list
             in their order: ``{"accuracy": [76.1, 80.4]}``.

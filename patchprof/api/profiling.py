@@ -12,7 +12,7 @@ from .result import Profile
 
 
 class UncountedError(RuntimeError):
-    """A strict profile met operators that it could not price."""
+    """A strict profile met operators for which it has no formula."""
 
     def __init__(self, profile: Profile) -> None:
         listed = "; ".join(
@@ -23,7 +23,7 @@ class UncountedError(RuntimeError):
             f"\n  {a}" for op in profile.uncounted if (a := profile.operators[op].advice)
         )
         takes_rules = any(profile.operators[op].takes_rule for op in profile.uncounted)
-        how = f". Price them with @patchprof.rule{rules}" * takes_rules
+        how = f". Give each a formula with @patchprof.rule{rules}" * takes_rules
         super().__init__(f"uncounted operators: {listed}{how}")
         self.profile = profile
 

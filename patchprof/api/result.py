@@ -71,10 +71,10 @@ class Profile(Measurements):
             columns: which columns to show, by their keys in `rows`.
             phase: count only this phase.
             match: show only names or types that contain this text, or fit this glob.
-            convention: what the FLOPs include.
+            convention: which operators the FLOPs count: "all", "matmul", "deepspeed" or "fvcore".
             fold: show repeated blocks as one line.
             device: add roofline estimates for this device.
-            skip_masked: leave out the pairs that attention's masks hide.
+            skip_masked: leave out attention's masked positions, as a causal kernel does.
             color: use terminal colours.
         """
         from ..reports.selection import Selection
@@ -133,7 +133,7 @@ class Profile(Measurements):
     def roofline(
         self, device: str | Peaks | None = None, *, phase: str | None = None
     ) -> list[Line]:
-        """Estimates by module: bytes moved, FLOPs a byte, what bounds it and its least time."""
+        """Estimates by module: bytes moved, FLOPs per byte, its bound and its least time."""
         self._phases(phase)
         return roofline.roofline(self, devices.peaks_for(self, device), phase)
 
@@ -150,7 +150,7 @@ class Profile(Measurements):
         The peak is that of the fastest precision that does a tenth or more of the MACs, summed over
         the devices that did the work.
         `seconds` is the time that the same work takes unprofiled; the default is this profile's.
-        `skip_masked` leaves out the pairs that attention's masks hide.
+        `skip_masked` leaves out attention's masked positions.
         """
         peaks = roofline.peaks_of_each_device(self, device)
         seconds = self.seconds() if seconds is None else seconds
@@ -178,7 +178,7 @@ class Profile(Measurements):
     def advice(self, device: str | Peaks | None = None) -> list["Advice"]:
         """Changes that would save time or memory on a device, the largest gain first.
 
-        A sound step gets none. Most kinds need a sizing, or ``profile(memory=True)``.
+        An efficient step gets none. Most kinds need `size`, or ``profile(memory=True)``.
 
         Args:
             device: a name such as "H100", or its `Peaks`. The default is the profile's own.
@@ -228,7 +228,8 @@ def unmasked(profile: Profile) -> Profile:
     """The profile of kernels that skip attention's masked pairs."""
     profile.macs(skip_masked=True)  # which warns of, or refuses, masks that are not known
     rows = (row._replace(work=tuple(map(without_masked, row.work))) for row in profile.modules)
-    note = "attention's masked pairs are left out" + ", except by call" * bool(profile.calls)
+    note = "attention's masked positions are left out"
+    note += ", except in the list of calls" * bool(profile.calls)
     return with_notes(replace(profile, modules=tuple(rows)), Note("masked_left_out", note))
 
 

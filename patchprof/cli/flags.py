@@ -13,7 +13,11 @@ from ..results.spelling import flag_of
 from ..sizing.options import ModelOptions
 from . import budgets
 
-PAPER = "in tables, one unit a column, and booktabs in LaTeX"
+PAPER = "format saved tables for a paper: one unit per column, and booktabs in LaTeX"
+_CONVENTION = (
+    "which operators the FLOPs count: all of them (the default), only matmuls and convolutions, or"
+    " those that DeepSpeed or fvcore counts. A MAC is 2 FLOPs, but 1 for fvcore"
+)
 _Value = TypeVar("_Value")
 
 
@@ -60,7 +64,9 @@ def add_for_a_profile(command: argparse.ArgumentParser) -> None:
     """The flags of a command whose result is a profile."""
     add_selection(add_report(command, formats.OF_PROFILE))
     add = add_budgets(command)
-    add("--baseline", metavar="FILE", help="the saved profile that growth is measured from")
+    add(
+        "--baseline", metavar="FILE", help="the saved profile that a limit like +5%% is relative to"
+    )
     codes = explaining(budgets.parse_codes)
     add("--fail-on", type=codes, metavar="CODE[,CODE...]", help=budgets.FAIL_ON)
     add_hardware(command)
@@ -72,19 +78,21 @@ def add_report(
     """Returns the function that adds more flags to the group, as `add_budgets` does."""
     add = command.add_argument_group("report").add_argument
     add_output(add, known)
-    add("--convention", choices=CONVENTIONS, default="all", help="what the FLOPs include")
+    add("--convention", choices=CONVENTIONS, default="all", help=_CONVENTION)
     return add
 
 
 def add_selection(add: Callable[..., object]) -> None:
-    add("--by", choices=list(MAKERS), help="what a line stands for (default: module)")
-    add("--depth", type=int, metavar="N", help="the whole tree down to this depth")
-    add("--sort", metavar="COLUMN", help="largest first by this column, such as flops or seconds")
-    add("--columns", metavar="KEY[,KEY...]", help="such as params,flops,seconds")
+    add("--by", choices=list(MAKERS), help="what to group the rows by (default: module)")
+    add("--depth", type=int, metavar="N", help="show every module down to this depth")
+    add("--sort", metavar="COLUMN", help="sort by this column, such as flops or seconds")
+    add("--columns", metavar="KEY[,KEY...]", help="the columns to show, such as params,flops")
     add("--phase", choices=PHASES, help="count only this phase")
-    add("--match", metavar="TEXT", help="only names or types with this text, or fitting this glob")
-    add("--no-fold", dest="fold", action="store_const", const=False, help="list repeated blocks")
-    add("--skip-masked", action="store_true", help="leave out the pairs that attention masks")
+    add("--match", metavar="TEXT", help="show only names or types that match this text or glob")
+    add(
+        "--no-fold", dest="fold", action="store_const", const=False, help="list each repeated block"
+    )
+    add("--skip-masked", action="store_true", help="do not count attention's masked positions")
     add("--paper", action="store_true", help=PAPER)
 
 
@@ -94,22 +102,18 @@ def add_hardware(command: argparse.ArgumentParser, can_compare: bool = False) ->
         "--hardware",
         action="append" if can_compare else "store",
         metavar="NAME",
-        help="estimate for this device, such as H100 or A100:tf32, or a .json file from patchprof"
-        " measure; measure finds this machine's peaks, and measure:cpu those of one torch device"
-        + ". With --decode, repeat it to compare several"
-        * can_compare,
+        help="estimate time and memory on this device: a name such as H100 or A100:tf32, or a"
+        " .json file from patchprof measure. The name measure (or measure:cpu) benchmarks this"
+        " machine's device first" + ". With --decode, repeat it to compare several" * can_compare,
     )
+    flops: dict[str, Any] = {"type": amount("FLOP/s"), "metavar": "RATE"}
     rate: dict[str, Any] = {"type": amount("bytes a second"), "metavar": "RATE"}
-    add(
-        "--peak-flops",
-        type=amount("FLOP/s"),
-        metavar="RATE",
-        help="or for one with this FLOP/s, as 312T",
-    )
-    add("--bandwidth", **rate, help="and these bytes a second, as 2039G")
-    add("--capacity", type=amount("bytes"), metavar="SIZE", help="and this memory, as 80GB")
-    add("--link", **rate, help="the bytes a second that a device sends inside its host, as 450G")
-    add("--network", **rate, help="the bytes a second that a device sends to other hosts, as 50G")
+    size: dict[str, Any] = {"type": amount("bytes"), "metavar": "SIZE"}
+    add("--peak-flops", **flops, help="instead of --hardware, a device's peak FLOP/s, such as 312T")
+    add("--bandwidth", **rate, help="with --peak-flops, its memory bandwidth, such as 2039GB/s")
+    add("--capacity", **size, help="with --peak-flops, its memory size, such as 80GB")
+    add("--link", **rate, help="GPU-to-GPU bandwidth within a node, one way, such as 450GB/s")
+    add("--network", **rate, help="each GPU's bandwidth to other nodes, one way, such as 50GB/s")
 
 
 def add_budgets(command: argparse.ArgumentParser) -> Callable[..., object]:

@@ -27,7 +27,9 @@ class Hardware:
                 )
             self._own = Peaks(given["peak_flops"], given.get("bandwidth"), given.get("capacity"))
         elif self._name is None and self._links:
-            raise ValueError("links belong to a device; add --hardware or --peak-flops")
+            raise ValueError(
+                "--link and --network describe a device; add --hardware or --peak-flops"
+            )
         elif self._name is not None and self._name.lower().endswith(".json"):
             self._own = Peaks.load(self._name)
         elif self._name is not None and not self._is_measured():

@@ -8,7 +8,7 @@ from ..results.writing import check_writable
 from .console import Console
 from .progress import progress
 
-PURPOSE = "measure a device of this machine, and save its figures for --hardware"
+PURPOSE = "benchmark this machine's GPU or CPU, and save the result for --hardware"
 
 
 def add_flags(command: ArgumentParser) -> None:

@@ -41,7 +41,7 @@ class Outputs:
         rank: int | None = None,
     ) -> None:
         given = {key: value for key, value in vars(options).items() if value is not None}
-        self.console, self._shows_tracebacks = console, options.traceback
+        self.console, self.known, self._shows_tracebacks = console, known, options.traceback
         self.selection: dict[str, Any] = {key: given[key] for key in _SELECTION if key in given}
         if known is formats.OF_PROFILE:
             _check_selection(Selection(**self.selection))
@@ -64,15 +64,20 @@ class Outputs:
         baseline = given.get("baseline", given.get("old"))
         self.baseline = None if baseline is None else load(baseline)
         if not self.baseline and any(limit.times_baseline for limit in self.limits.values()):
-            raise ValueError("a limit on growth needs a saved profile to grow from: add --baseline")
+            raise ValueError("a limit such as +5% is relative to a saved profile: add --baseline")
 
     @classmethod
-    def of_table(cls, options: Namespace, console: Console) -> "Outputs":
+    def of_table(
+        cls,
+        options: Namespace,
+        console: Console,
+        known: Sequence[formats.Format] = formats.OF_LISTING,
+    ) -> "Outputs":
         """For a result that is one table, and not a profile."""
         unused = ("by", "depth", "sort", "phase", "match")
         for flag in (key for key in unused if vars(options).get(key) is not None):
             console.say(f"--{flag} is for the report of one profile, so this table ignores it")
-        return cls(options, console, formats.OF_LISTING)
+        return cls(options, console, known)
 
     def view(self, profile: Profile) -> Profile:
         """The profile as it is shown and judged."""
@@ -88,13 +93,17 @@ class Outputs:
                 self.show(lambda: report() + "\n")
         return max(status, self.judge(profile))
 
-    def deliver_models(self, profiles: Mapping[str, Profile]) -> int:
+    def deliver_models(
+        self,
+        profiles: Mapping[str, Profile],
+        finish: Callable[[Listing, str | Peaks | None], Listing] = lambda table, device: table,
+    ) -> int:
         shown = {name: self.view(profile) for name, profile in profiles.items()}
         make = partial(comparing.table, shown, convention=self.convention)
         made: list[Listing] = []
         status = self.attempt(lambda: made.append(make(columns=self.selection.get("columns"))))
         table = partial(_with_estimates, made[0] if made else make(), list(shown.values()))
-        status = max(status, self.deliver_table(table))
+        status = max(status, self.deliver_table(lambda device: finish(table(device), device)))
         return max(status, *(self.judge(profile, name) for name, profile in profiles.items()))
 
     def deliver_table(self, make: Callable[[str | Peaks | None], Listing]) -> int:
@@ -107,7 +116,9 @@ class Outputs:
 
     def save(self, write: Callable[[Path], None]) -> int:
         """JSON is written first, since every other output can be made from it."""
-        paths = sorted(self.paths, key=lambda path: formats.format_of(path) is not formats.JSON)
+        paths = sorted(
+            self.paths, key=lambda p: formats.format_of(p, self.known) is not formats.JSON
+        )
         return max((self.attempt(partial(write, path)) for path in paths), default=0)
 
     def show(self, report: Callable[[], str]) -> int:

@@ -40,6 +40,8 @@ def build_parser() -> argparse.ArgumentParser:
             name, help=purpose, description=f"{purpose[0].upper()}{purpose[1:]}."
         )
         module.add_flags(command)
-        command.add_argument("--traceback", action="store_true", help="show where an error arose")
+        command.add_argument(
+            "--traceback", action="store_true", help="show an error's full traceback"
+        )
         command.set_defaults(main=module.main)
     return parser

@@ -10,13 +10,19 @@ from . import flags
 from .console import Console
 from .outputs import Outputs
 
-PURPOSE = "report a saved profile, merge those of ranks, or list those of models"
+PURPOSE = "print or convert saved profiles"
 
 
 def add_flags(command: ArgumentParser) -> None:
     add = command.add_argument
-    add("files", nargs="+", metavar="FILE", help="a profile that was saved as .json")
-    add("--table", action="store_true", help="give each file a row, even if they could be ranks")
+    add(
+        "files",
+        nargs="+",
+        metavar="FILE",
+        help="a profile saved as .json. Several from the ranks of one job are merged, and several"
+        " from different models make a table",
+    )
+    add("--table", action="store_true", help="make a table with a row per file, and never merge")
     flags.add_for_a_profile(command)
 
 

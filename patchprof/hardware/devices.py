@@ -28,14 +28,14 @@ class Peaks:
     """A device's limits.
 
     Args:
-        flops: FLOPs a second, for all work that `rates` does not cover.
-        bandwidth: bytes a second, to and from its memory.
-        memory: bytes.
+        flops: peak FLOP/s, for all work that `rates` does not cover.
+        bandwidth: memory bandwidth, in bytes per second.
+        memory: its capacity, in bytes.
         name: what reports call it.
-        link: bytes a second that it can send to the other devices of its host.
-        network: bytes a second that it can send to other hosts.
+        link: bytes per second that it can send to the other devices of its host.
+        network: bytes per second that it can send to other hosts.
         host_size: the devices that `link` joins.
-        rates: FLOPs a second for products by precision, such as ``{"bf16": 312e12}``.
+        rates: FLOP/s of matmuls and convolutions by precision, such as ``{"bf16": 312e12}``.
         curves: how near its kernels come to those limits, as `measure` finds it.
     """
 

@@ -1,34 +1,43 @@
 """Estimates of what limits each module on a device, and how much of its peak a run used."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from ..results.measurements import Measurements
-from ..results.records import COLLECTIVE, RECOMPUTE, Row, Work
+from ..results.records import COLLECTIVE, RECOMPUTE, Work
 from ..results.totals import Totals, parents_of, with_children, without_masked
 from .devices import Peaks, peaks_for, precision_of
 
 
+class Split(NamedTuple):
+    """The least seconds of some work, by what limits each of its operators."""
+
+    compute: float
+    memory: float
+
+    @property
+    def bound(self) -> str | None:
+        """The limit that takes more of the time. Every report's verdict is this one."""
+        if not (self.compute or self.memory):
+            return None
+        return "compute" if self.compute >= self.memory else "memory"
+
+
 def roofline(profile: Measurements, peaks: Peaks, phase: str | None) -> list[dict[str, Any]]:
     """Each operator takes at least the longer of its arithmetic and its memory traffic."""
-    rows, totals = profile.modules, Totals(profile.modules, profile.operators, phase)
-    own = [sum(map(max, _limits(profile, [row], peaks, phase)), 0.0) for row in rows]
-    columns = (
-        totals.whole("flops"),
-        totals.whole("bytes_moved"),
-        with_children(own, parents_of(rows)),
-    )
+    totals = Totals(profile.modules, profile.operators, phase)
+    columns = totals.whole("flops"), totals.whole("bytes_moved"), splits(profile, peaks, phase)
     return [
         {
             "module": row.name,
             "flops": flops,
             "bytes_moved": moved,
             "intensity": flops / moved if moved else None,
-            "bound": bound(flops, moved, peaks),
-            "least_seconds": seconds,
+            "bound": split.bound,
+            "least_seconds": sum(split),
         }
-        for row, flops, moved, seconds in zip(rows, *columns, strict=True)
+        for row, flops, moved, split in zip(profile.modules, *columns, strict=True)
     ]
 
 
@@ -37,12 +46,26 @@ def least_seconds(profile: Measurements, peaks: Peaks, phase: str | None = None)
     return sum(least_split(profile, peaks, phase))
 
 
-def least_split(profile: Measurements, peaks: Peaks, phase: str | None) -> tuple[float, float]:
-    """The least seconds in operators that arithmetic bounds, and in those that memory bounds."""
-    limits = list(_limits(profile, profile.modules, peaks, phase))
-    return (
-        sum(arithmetic for arithmetic, traffic in limits if arithmetic >= traffic),
-        sum(traffic for arithmetic, traffic in limits if arithmetic < traffic),
+def least_split(profile: Measurements, peaks: Peaks, phase: str | None) -> Split:
+    return split_of(profile, (work for row in profile.modules for work in row.work), peaks, phase)
+
+
+def splits(profile: Measurements, peaks: Peaks, phase: str | None) -> list[Split]:
+    """For each row, with its children."""
+    own = [split_of(profile, row.work, peaks, phase) for row in profile.modules]
+    parents = parents_of(profile.modules)
+    return list(map(Split, *(with_children(part, parents) for part in zip(*own, strict=True))))
+
+
+def split_of(profile: Measurements, work: Iterable[Work], peaks: Peaks, phase: str | None) -> Split:
+    limits = [
+        limits_of(each, peaks)
+        for each in work
+        if phase in (None, each.phase) and profile.operators[each.op].kind != COLLECTIVE
+    ]
+    return Split(
+        sum((arithmetic for arithmetic, traffic in limits if arithmetic >= traffic), 0.0),
+        sum((traffic for arithmetic, traffic in limits if arithmetic < traffic), 0.0),
     )
 
 
@@ -51,20 +74,6 @@ def limits_of(work: Work, peaks: Peaks) -> tuple[float, float]:
     if peaks.bandwidth is None:
         raise ValueError("a roofline needs the device's bandwidth as well as its peak FLOP/s")
     return without_masked(work).flops / peaks.rate(work), work.bytes / peaks.bandwidth
-
-
-def _limits(
-    profile: Measurements, rows: Iterable[Row], peaks: Peaks, phase: str | None
-) -> Iterator[tuple[float, float]]:
-    for work in (work for row in rows for work in row.work):
-        if phase in (None, work.phase) and profile.operators[work.op].kind != COLLECTIVE:
-            yield limits_of(work, peaks)
-
-
-def bound(flops: int, moved: int, peaks: Peaks) -> str | None:
-    if not (flops or moved) or peaks.bandwidth is None:
-        return None
-    return "compute" if flops / peaks.flops >= moved / peaks.bandwidth else "memory"
 
 
 def device_names(profile: Measurements) -> list[str]:
@@ -119,8 +128,8 @@ def utilization(
     work: Iterable[Work], devices: Counter[Peaks], seconds: float, recompute: bool
 ) -> float:
     """The FLOP/s of matmuls and convolutions, as a share of `mfu_peak`."""
-    products = [each for each in work if each.macs]
-    if not products:
+    matmuls = [each for each in work if each.macs]
+    if not matmuls:
         return 0.0
-    macs = sum(each.macs for each in products if recompute or each.phase != RECOMPUTE)
-    return 2 * macs / seconds / mfu_peak(macs_by_precision(products), devices).flops
+    macs = sum(each.macs for each in matmuls if recompute or each.phase != RECOMPUTE)
+    return 2 * macs / seconds / mfu_peak(macs_by_precision(matmuls), devices).flops

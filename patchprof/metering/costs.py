@@ -37,7 +37,7 @@ class Totals(NamedTuple):
             raise TypeError(f"a meter's state is a dictionary, not {type(state).__name__}")
         for key in cls._fields:
             if not (isinstance(state.get(key), int | float) and state[key] >= 0):
-                raise ValueError(f"this is no meter's state: its {key!r} is {state.get(key)!r}")
+                raise ValueError(f"this is not a meter's state: its {key!r} is {state.get(key)!r}")
         flops, macs, predicted, error = (state[key] for key in cls._fields)
         return cls(int(flops), int(macs), int(predicted), error)
 

@@ -14,9 +14,9 @@ _MOST_GROUPS = 4096
 
 
 class Ledger:
-    """Uncounted steps are priced when the totals are read, so a count corrects earlier steps too.
+    """Uncounted steps are costed when the totals are read, so a count corrects earlier ones too.
 
-    Now and then those prices are settled for good, which keeps memory bounded.
+    Now and then those costs are settled for good, which keeps memory bounded.
     """
 
     def __init__(self) -> None:

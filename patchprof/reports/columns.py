@@ -24,6 +24,7 @@ _UNIT_SIZES: dict[Show, list[float]] = {
     _bandwidth: [1000**power for power in range(7)],
     units.size: [1024**power for power in range(6)],
     units.duration: [1e-9, 1e-6, 1e-3, 1],
+    units.rough_duration: [1e-9, 1e-6, 1e-3, 1],
 }
 
 
@@ -54,10 +55,17 @@ class Column(NamedTuple):
         decimals = 0 if is_whole else min(max(needed, 2), _MOST_DECIMALS)
 
         def show(value: float) -> str:
+            if self.show is units.rough_duration:  # more digits would overstate an estimate
+                return f"{units.rounded(value / size):,.15g}"
             is_lost = 0 < value / size < 0.5 / 10**decimals
             return f"<{10**-decimals:.{decimals}f}" if is_lost else f"{value / size:,.{decimals}f}"
 
-        return Column(f"{self.title} ({unit})" if unit else self.title, show)
+        return Column(qualified(self.title, unit), show)
+
+
+def qualified(title: str, remark: str) -> str:
+    """With the remark in brackets, which it shares with any that the title has."""
+    return f"{title} ({remark})".replace(") (", ", ") if remark else title
 
 
 def _unit_for(amounts: Sequence[float], sizes: Sequence[float]) -> float:

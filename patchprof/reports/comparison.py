@@ -10,8 +10,10 @@ from ..results.measurements import Measurements
 from ..results.records import CONVENTIONS
 from ..results.setup import Sparsity
 from ..results.spelling import either
+from ..results.totals import Totals
 from . import escaping, formats, header, pages, tables, text
 from .columns import Show
+from .like_changes import Folding
 from .models import weight_bytes
 from .output import encodable
 from .remarks import notes, shortfall
@@ -41,7 +43,9 @@ class Comparison:
         self.convention = names.check("convention", convention, CONVENTIONS)
         self.modules = changes.module_changes(old, new, convention)
         self.operators = changes.operator_changes(old, new, convention)
-        self._roots = changes.branch_changes(old, new, convention)
+        folding = Folding(changes.branch_changes(old, new, convention))
+        self._roots, self._folded = folding.roots, folding.summed(self.modules)
+        self._keys = _module_keys(self.modules)
 
     def report(self, *, most: int | None = _MOST_ON_SCREEN) -> str:
         """Text, with at `most` that many modules and operators."""
@@ -64,10 +68,13 @@ class Comparison:
                 (label, header.title(profile), header.setting(profile, self.convention))
                 for label, profile in zip(self._labels, (self.old, self.new), strict=True)
             ],
-            notes=self._circumstances() + self._by_side(notes),
+            differences=self._circumstances(),
+            notes=self._by_side(notes),
             warnings=self._by_side(shortfall),
             totals=self._totals(),
-            branches=list(_flattened(self._roots, _opened(self._roots))),
+            branches=list(_flattened(self._roots, _opened(self._roots, self._keys[0]))),
+            keys=self._keys,
+            figures=_FIGURES,
             operators=self.operators,
             signed=_signed,
         )
@@ -86,7 +93,7 @@ class Comparison:
     def _heading(self) -> str:
         old, new = self._labels
         subject = old if old == new else f"{old} -> {new}"
-        return f'{subject}: what changed. FLOPs convention: "{self.convention}".'
+        return f"{subject}: what changed. {header.what_flops_count(self.convention)}"
 
     def _remarks(self) -> list[str]:
         return self._circumstances() + self._by_side(notes) + self._by_side(shortfall)
@@ -95,7 +102,10 @@ class Comparison:
         unlike = circumstances.differences(self.old, self.new).items()
         listed = "; ".join(f"{name}, {old} -> {new}" for name, (old, new) in unlike)
         said = [f"The two also differ in: {listed}."] if listed else []
-        said += [] if self.modules or self.operators else ["No module or operator differs in cost."]
+        if not (self.modules or self.operators):
+            said.append(
+                "No module or operator differs in FLOPs, parameters or the memory it holds."
+            )
         return said + _spread(self.old, self.new)
 
     def _by_side(self, say: Callable[[Measurements], list[str]]) -> list[str]:
@@ -106,11 +116,12 @@ class Comparison:
         ]
 
     def _sections(self, most: int | None) -> list[_Section]:
+        parts = _parts(self._roots, self._keys[0])
         sections = [
             self._totals(),
-            _listing("module (with children)", _parts(self._roots), ("params", "bytes"), most),
-            _listing("module (own cost)", self.modules, ("params", "bytes"), most),
-            _listing("operator", self.operators, ("macs", "uncounted"), most),
+            _listing("module (with children)", parts, self._keys, most),
+            _listing("module (without children)", self._folded, self._keys, most),
+            _listing("operator", self.operators, ("flops", "macs", "uncounted"), most),
         ]
         return [section for section in sections if section.cells]
 
@@ -124,6 +135,7 @@ class Comparison:
             "non-zero MACs": (lambda p: _nonzero(p)[1] if is_pruned else None, units.count),
             "weights": (weight_bytes, units.size),
             "peak memory": (lambda p: p.peak_bytes, units.size),
+            "memory traffic (est.)": (_traffic, units.size),
             "time": (lambda p: p.timing.median if p.timing else None, units.duration),
         }
         cells = []
@@ -136,12 +148,17 @@ class Comparison:
         return _Section(["total", "old", "new", "change", "%"], cells, [True] + [False] * 4)
 
 
-_BESIDE_FLOPS: dict[str, tuple[str, Show]] = {
+_FIGURES: dict[str, tuple[str, Show]] = {
+    "flops": ("FLOPs", units.count),
     "params": ("params", units.count),
     "bytes": ("memory", units.size),
     "macs": ("MACs", units.count),
     "uncounted": ("uncounted", units.count),
 }
+
+
+def _traffic(profile: Measurements) -> int:
+    return sum(Totals(profile.modules, profile.operators).own("bytes_moved"))
 
 
 def _nonzero(profile: Measurements) -> Sparsity:
@@ -165,38 +182,35 @@ def _spread(old: Measurements, new: Measurements) -> list[str]:
     return [f"Each time is a median. Their interquartile ranges are {before}, and {after}.{doubt}"]
 
 
-def _listing(
-    title: str, found: list[Change], beside: tuple[str, ...], most: int | None
-) -> _Section:
+def _listing(title: str, found: list[Change], keys: Sequence[str], most: int | None) -> _Section:
+    """The first of the `keys` has its old and new values, and the others only their change."""
+    (name, show), *beside = (_FIGURES[key] for key in keys)
     cells = [
         [
             change.name or "(model)",
             change.status,
-            units.count(change.old.flops),
-            units.count(change.new.flops),
-            _signed(change.delta.flops, units.count),
-            *(_signed(getattr(change.delta, key), _BESIDE_FLOPS[key][1]) for key in beside),
+            *(show(getattr(side, keys[0])) for side in (change.old, change.new)),
+            *(_signed(getattr(change.delta, key), _FIGURES[key][1]) for key in keys),
         ]
         for change in found[:most]
     ]
-    titles = [
-        title,
-        "status",
-        "old FLOPs",
-        "new FLOPs",
-        "change",
-        *(_BESIDE_FLOPS[k][0] for k in beside),
-    ]
+    titles = [title, "status", f"old {name}", f"new {name}", "change", *(t for t, _ in beside)]
     if len(found) > len(cells):
         cells.append([f"... {len(found) - len(cells):,} more"] + [""] * (len(titles) - 1))
     return _Section(titles, cells, [True, True] + [False] * (len(titles) - 2))
 
 
-def _opened(roots: list[Branch]) -> list[Branch]:
+def _module_keys(found: list[Change]) -> list[str]:
+    """FLOPs lead, unless only memory changed, as it does with another dtype."""
+    changed = [key for key in ("flops", "bytes") if any(getattr(c.delta, key) for c in found)]
+    return list(dict.fromkeys([*changed[:1], "flops", "params", "bytes"]))
+
+
+def _opened(roots: list[Branch], key: str) -> list[Branch]:
     """The chain of parents that hold nearly all of the change, and so do not say where it is."""
     chain, level = [], roots
     while level and level[0].children and level[0].change.status == changes.CHANGED:
-        sizes = [abs(branch.change.delta.flops) for branch in level]
+        sizes = [abs(getattr(branch.change.delta, key)) for branch in level]
         if sizes[0] < _NEARLY_ALL * sum(sizes):
             break
         chain.append(level[0])
@@ -204,13 +218,13 @@ def _opened(roots: list[Branch]) -> list[Branch]:
     return chain
 
 
-def _parts(roots: list[Branch]) -> list[Change]:
+def _parts(roots: list[Branch], key: str) -> list[Change]:
     """The branches among which the change divides. Empty if each is just one module."""
-    chain = _opened(roots)
+    chain = _opened(roots, key)
     levels = [roots[bool(chain) :], *(b.children[b is not chain[-1] :] for b in chain)]
     parts = [branch for level in reversed(levels) for branch in level]
     is_rolled_up = any(b.children and b.change.status == changes.CHANGED for b in parts)
-    ranked = sorted(parts, key=lambda branch: -abs(branch.change.delta.flops))
+    ranked = sorted(parts, key=lambda branch: -abs(getattr(branch.change.delta, key)))
     return [branch.change for branch in ranked] if is_rolled_up else []
 
 

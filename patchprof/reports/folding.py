@@ -15,7 +15,7 @@ Order = Callable[[Line], str | float]
 # What siblings must share to be folded: the name without its number, and the structure and costs
 Likeness = tuple[str, Hashable]
 
-_NUMBERED = re.compile(r"(.*?)(0|[1-9][0-9]{0,8})", re.DOTALL)
+NUMBERED = re.compile(r"(.*?)(0|[1-9][0-9]{0,8})", re.DOTALL)
 _COSTS = ("calls", "params", "trainable", "macs", "flops", "uncounted")
 _NEGLIGIBLE = 0.005  # of the time
 
@@ -81,7 +81,7 @@ class Tree:
         for twins in zip(*(self._children[member] for member in parent.members), strict=True):
             members = [index for index in twins if self._is_shown(index)]
             if members:
-                match = _NUMBERED.fullmatch(self._label(members[0])) if self._fold else None
+                match = NUMBERED.fullmatch(self._label(members[0])) if self._fold else None
                 key = (match[1], (len(members), self._kind(members))) if match else members[0]
                 alike.setdefault(key, []).append((int(match[2]) if match else 0, members))
         for pair in [
@@ -104,7 +104,7 @@ class Tree:
         members = [member for _, twins in run for member in twins]
         label = self._label(members[0])
         if len(run) > 1 and isinstance(key, tuple):
-            label = key[0] + _ranges([number for number, _ in run])
+            label = key[0] + ranges([number for number, _ in run])
         name = f"{parent.name}.{label}" if parent.name else label
         if len(members) == 1:
             name = self._rows[members[0]]["module"]
@@ -184,7 +184,7 @@ def preorder(top: Group) -> Iterator[Group]:
         pending += reversed(group.shown)
 
 
-def _ranges(numbers: list[int]) -> str:
+def ranges(numbers: list[int]) -> str:
     """``0-22,24-47``, or ``0,2,..398`` where that would be long."""
     runs: list[list[int]] = []
     for number in numbers:

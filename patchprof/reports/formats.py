@@ -28,10 +28,12 @@ MARKDOWN = Format("markdown", ".md", CSV.options, "pipe", escaping.markdown)
 RST = Format("rst", ".rst", CSV.options, "rst", escaping.rst)
 LATEX = Format("latex", ".tex", CSV.options, "latex_raw", escaping.latex)
 TEXT = Format("text", ".txt", _SELECTION)
+SVG = Format("svg", ".svg")
 TRACE = Format("trace", ".trace.json")
 
 TABLES = (CSV, MARKDOWN, RST, LATEX)
 OF_LISTING = (HTML, *TABLES, TEXT)
+OF_SWEEP = (*OF_LISTING, SVG)
 OF_PROFILE = (JSON, *OF_LISTING, TRACE)
 OF_COMPARISON = (TEXT, MARKDOWN, HTML)
 

@@ -12,6 +12,12 @@ from ..results.setup import DECODE, TRAIN, Setup
 from . import memory, outlook
 
 _WORTH_LISTING = 2**20  # bytes. A host holds a few scalars for any device.
+_CONVENTIONS = {
+    "all": "FLOPs count all operators (2 per MAC).",
+    "matmul": "FLOPs count only matmuls and convolutions (2 per MAC).",
+    "deepspeed": "FLOPs count only the operators that DeepSpeed counts (2 per MAC).",
+    "fvcore": "FLOPs are counted as fvcore counts them (1 per MAC).",
+}
 
 
 def title(profile: Measurements) -> str:
@@ -21,19 +27,27 @@ def title(profile: Measurements) -> str:
     return ", ".join(models[:3]) + (", ..." if len(models) > 3 else "") or "No model"
 
 
+def what_flops_count(convention: str) -> str:
+    return _CONVENTIONS[convention]
+
+
 def setting(profile: Measurements, convention: str) -> str:
     params, trainable = profile.params(), profile.params(trainable=True)
     parts = [f"{units.count(params)} parameters"]
     if trainable != params:
         parts[0] += f" ({units.count(trainable)} trainable)"
     if active := profile.model_facts.active_params:
-        parts.append(f"{units.count(active)} active for a token")
+        parts.append(f"{units.count(active)} active per token")
     if (local := profile.params(local=True)) != params:
-        parts.append(f"{units.count(local)} on a rank")
+        parts.append(f"{units.count(local)} per rank")
     if profile.rank is not None:
         parts.append(f"rank {profile.rank}")
-    parts.append(f"{profile.device}, torch {profile.torch_version}")
-    return f'{", ".join(parts)}. FLOPs convention: "{convention}".'
+    return f"{', '.join([*parts, platform(profile)])}. {what_flops_count(convention)}"
+
+
+def platform(profile: Measurements) -> str:
+    place = "run without weights" if profile.device == "meta" else f"on {profile.device}"
+    return f"{place}, torch {profile.torch_version}"
 
 
 def phases(profile: Measurements) -> list[str]:
@@ -49,6 +63,12 @@ def facts(profile: Measurements, peaks: Peaks | None, phase: str | None = None) 
     return list(filter(None, found + (outlook.sentences(profile, peaks, phase) if peaks else [])))
 
 
+def cautions(profile: Measurements, peaks: Peaks | None) -> list[str]:
+    """Those of the `facts` without which the totals would mislead."""
+    found = [tell(profile) for tell in (_setup, _sparsity, reprocessing, _ranks)]
+    return list(filter(None, found + (outlook.unfused_attention(profile, peaks) if peaks else [])))
+
+
 def _setup(profile: Measurements) -> str:
     """What a sizing chose, unless it was a plain forward pass."""
     asked, layout = profile.asked or Setup(), profile.layout or Layout()
@@ -62,16 +82,19 @@ def _setup(profile: Measurements) -> str:
         asked.checkpointing and f"{asked.checkpointing} checkpointing",
         asked.compile and "small operators fused",
         asked.chunked_loss and "chunked loss",
-        asked.accumulation > 1 and f"{asked.accumulation:,} micro-batches in the update",
+        asked.accumulation > 1 and f"{asked.accumulation:,} micro-batches per update",
         layout.shard_group and f"{layout.shard} in groups of {layout.shard_group}" or layout.shard,
         *(f"{AXES[axis].title} over {size}" for axis, size in layout.splits.items()),
         layout.sequence_parallel and "sequence parallel",
-        layout.virtual_stages > 1 and f"{layout.virtual_stages} virtual stages a GPU",
+        layout.virtual_stages > 1 and f"{layout.virtual_stages} virtual stages per GPU",
     ]
     whose = f" The figures are for one of {layout.gpus:,} GPUs." if layout.gpus > 1 else ""
     if peaks := [stage.peak_bytes for stage in profile.stages]:
         fullest = len(peaks) - peaks[::-1].index(max(peaks))
-        whose += f" It has the fullest stage, {fullest} of {len(peaks)}. Times are the pipeline's."
+        whose += (
+            f" It runs the pipeline stage with the highest peak, {fullest} of {len(peaks)}."
+            " Times are for the whole pipeline."
+        )
     return f"Set-up: {', '.join(part for part in parts if part)}.{whose}"
 
 
@@ -82,15 +105,16 @@ def _sparsity(profile: Measurements) -> str:
     parts = [f"{units.count(params)} parameters ({units.share(params, profile.params())})"]
     if macs is not None:
         parts.append(f"in {units.count(macs)} MACs ({units.share(macs, profile.macs())})")
-    others = "The other figures count zeros, unless a kernel was sparse."
-    return f"Not zero, after pruning: {', '.join(parts)}. {others}"
+    others = "The other figures include the zeros, unless a kernel was sparse."
+    return f"Non-zero after pruning: {', '.join(parts)}. {others}"
 
 
 def _timing(profile: Measurements) -> str:
     if (timing := profile.timing) is None:
         return ""
     median, low, high = map(units.duration, (timing.median, timing.low, timing.high))
-    runs = f"the median of {timing.runs} runs without the profiler (half took {low} to {high})"
+    spread = f"interquartile range {low} to {high}"
+    runs = f"the median of {timing.runs} runs without the profiler ({spread})"
     parts = [f"{median}, {runs if timing.runs > 1 else 'in 1 run without the profiler'}"]
     tokens = "new tokens" if timing.generates else "tokens"
     if timing.first_token_seconds is not None:
@@ -103,7 +127,8 @@ def _timing(profile: Measurements) -> str:
         parts.append(f"the device is idle for {units.duration(timing.idle_seconds)} ({idle})")
     threads = f"{timing.threads} thread{'s' * (timing.threads != 1)}"
     host = f" Processor: {timing.processor}, {threads}." if timing.processor else ""
-    return f"Time: {'; '.join(parts)}. The step ran {timing.step_calls} times in all.{host}"
+    calls = f"With warm-up and profiling, the code was run {timing.step_calls} times."
+    return f"Time: {'; '.join(parts)}. {calls}{host}"
 
 
 def _batches(profile: Measurements) -> str:
@@ -171,6 +196,6 @@ def _ranks(profile: Measurements) -> str:
             busiest = max(profile.ranks, key=lambda rank: getattr(rank, figure))
             parts.append(f"{label} +{profile.imbalance[figure]:.1%} (rank {busiest.rank})")
     return (
-        f"Ranks: {len(profile.ranks):,}; work is their sum, time and memory the worst one's."
-        f" Imbalance over the mean: {', '.join(parts)}."
+        f"Ranks: {len(profile.ranks):,}. Counts are summed; time and memory are the worst rank's."
+        f" Worst rank over the mean: {', '.join(parts)}."
     )

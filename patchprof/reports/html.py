@@ -2,10 +2,11 @@
 
 from contextlib import suppress
 
+from ..advice import Advice
 from ..hardware import devices
 from ..hardware.devices import Peaks
 from ..results.measurements import Measurements, explained_peak
-from . import advising, header, lost_time, memory, memory_chart, page_data
+from . import advising, answers, header, lost_time, memory, memory_chart, page_data
 from .pages import framed, page
 from .readable import SCOPE_NOTE
 from .remarks import NOTHING_UNCOUNTED, notes, shortfall
@@ -20,18 +21,20 @@ def render(profile: Measurements, convention: str, device: str | Peaks | None) -
     roof = peaks if peaks and peaks.bandwidth else None
     # Times from one device say nothing about another's roof.
     plots_times = lost_time.is_timed_on(profile, device if roof else None)
+    advised_for, advice = advising.for_report(profile, device)
     views = [
-        _view(profile, phase, convention, peaks, roof if plots_times else None)
+        _view(profile, phase, convention, peaks, roof if plots_times else None, advice)
         for phase in ([None, *ran] if len(ran) > 1 else [None])
     ]
     short = shortfall(profile)
-    advised_for, advice = advising.for_report(profile, device)
     return page(
         "profile.html",
         profile=profile,
         title=header.title(profile),
         setting=header.setting(profile, convention),
         views=views,
+        cautions=header.cautions(profile, peaks),
+        has_device=peaks is not None,
         notes=notes(profile) + ([] if short else [NOTHING_UNCOUNTED]),
         warnings=short,
         scope_note=SCOPE_NOTE if profile.scopes else "",
@@ -62,6 +65,7 @@ def _view(
     convention: str,
     peaks: Peaks | None,
     own_roof: Peaks | None,
+    advice: list[Advice],
 ) -> dict[str, object]:
     """What the page says while one phase is chosen, or all of them."""
     return {
@@ -69,6 +73,7 @@ def _view(
         "flops": profile.flops(phase=phase, convention=convention),
         "macs": profile.macs(phase=phase),
         "seconds": profile.seconds(phase=phase),
+        "answers": answers.of(profile, peaks, phase, advice) if peaks else [],
         "facts": header.facts(profile, peaks, phase),
         "lost_time": lost_time.worst_places(profile, own_roof, phase, _TOP_PLACES),
     }

@@ -58,24 +58,26 @@ class Listing:
         return body + tables.paragraph(chosen, self._remarks())
 
     def html(self) -> str:
-        """One page that needs no network."""
-        columns = self._shown()
-        largest = {
-            key: max((line.get(key) or 0 for line in self.lines), default=0)
-            for key, column in columns.items()
-            if column.is_amount
-        }
-        return pages.page(
-            "listing.html",
-            listing=self,
-            columns=columns,
-            largest=largest,
-            notes=[*self._common(), *self.notes],
-        )
+        """One page that needs no network. A click on a title sorts by its column."""
+        return pages.page("listing.html", **self._page_values())
 
     def save(self, path: str | os.PathLike[str], *, paper: bool | None = None) -> None:
         """Write ``.txt``, ``.html``, ``.csv``, ``.md``, ``.rst`` or ``.tex``."""
         formats.save(path, self._writers(paper))
+
+    def _page_values(self) -> dict[str, object]:
+        shown = self._shown()
+        values = {key: [line.get(key) for line in self.lines] for key in shown}
+        return {
+            "listing": self,
+            "columns": {key: column.in_one_unit(values[key]) for key, column in shown.items()},
+            "largest": {
+                key: max(filter(None, values[key]), default=0)
+                for key, column in shown.items()
+                if column.is_amount
+            },
+            "notes": [*self._common(), *self.notes],
+        }
 
     def _writers(self, paper: bool | None) -> dict[formats.Format, Callable[[], str]]:
         as_tables = {one: partial(self.table, one.name, paper=paper) for one in formats.TABLES}

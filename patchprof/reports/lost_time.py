@@ -9,9 +9,9 @@ from .columns import Column
 from .folding import Tree, preorder
 
 COLUMNS = {
-    "module": Column("furthest above the roofline", str, is_text=True),
+    "module": Column("furthest from its roofline time", str, is_text=True),
     "seconds": Column("time", units.duration),
-    "least_seconds": Column("at least", units.duration),
+    "least_seconds": Column("roofline time", units.duration),
     "lost_seconds": Column("lost", units.duration),
     "lost_share": Column("of the total", "{:.1%}".format),
 }
@@ -49,7 +49,7 @@ def worst_places(
             group.line[key] - sum(line[key] for line in timed)
             for key in ("seconds", "least_seconds")
         )
-        name = (group.line["module"] or "(model)") + (" (own work)" if timed else "")
+        name = (group.line["module"] or "(model)") + (" (self)" if timed else "")
         figures = name, spent, max(least, 0.0), spent - least, (spent - least) / whole
         lines.append(dict(zip(COLUMNS, figures, strict=True)))
     lines.sort(key=lambda line: -line["lost_seconds"])

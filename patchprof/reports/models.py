@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence, Set
+from dataclasses import replace
 from typing import Any
 
 from ..results import circumstances, names, units
 from ..results.figures import FIGURES
 from ..results.measurements import Measurements
-from ..results.records import CONVENTIONS, SUMMARY
+from ..results.records import CONVENTIONS, INPUT_NOTE, SUMMARY
 from ..results.rows import Line
 from . import header
 from .columns import COLUMNS, Column, column_of, users_column
@@ -27,7 +28,7 @@ _COLUMNS = {
     "weight_bytes": Column("weights", units.size),
     **{
         key: Column(title, str, is_text=True)
-        for key, title in (("dtype", "type"), ("input", "input"))
+        for key, title in (("dtype", "data type"), ("input", "input"))
     },
     "processor": Column("processor", str, is_text=True),
     "threads": Column("threads", str),
@@ -51,7 +52,7 @@ def listing(
     columns = _USUAL if columns is None else columns
     chosen = [key.strip() for key in columns.split(",")] if isinstance(columns, str) else columns
     keys = ["model", *(names.check("column", key, known) for key in chosen), *extra]
-    said = {name: notes(profile) + _circumstances(profile) for name, profile in named.items()}
+    said = {name: _notes(p, "input" in keys) + _circumstances(p) for name, p in named.items()}
     filled = [key for key in keys if any(line.get(key) is not None for line in lines)]
     return Listing(
         f"The cost of {len(named)} model{'s' * (len(named) > 1)}",
@@ -133,6 +134,14 @@ def _where_timed(profile: Measurements) -> Line:
     return {"processor": profile.timing.processor or "cpu", "threads": profile.timing.threads}
 
 
+def _notes(profile: Measurements, shows_input: bool) -> list[str]:
+    """The input is not named twice, but for a decode step, whose note says that it is one."""
+    if not shows_input or profile.generation.context:
+        return notes(profile)
+    others = tuple(note for note in profile.coded_notes if note.code != INPUT_NOTE)
+    return notes(replace(profile, coded_notes=others))
+
+
 def _circumstances(profile: Measurements) -> list[str]:
     """What makes one row unlike another, besides its model."""
     ran, found = header.phases(profile), []
@@ -142,7 +151,7 @@ def _circumstances(profile: Measurements) -> list[str]:
         found.append(f"Latency is the median of {profile.timing.runs} runs on {profile.device}.")
     elif profile.timed and profile.kind != SUMMARY:
         found.append(
-            f"Latency is an estimate from one counted run on {profile.device};"
+            f"Latency is an estimate from one profiled run on {profile.device};"
             " patchprof.benchmark measures it."
         )
     return found
@@ -150,8 +159,8 @@ def _circumstances(profile: Measurements) -> list[str]:
 
 def _definitions(convention: str, keys: list[str]) -> list[str]:
     meanings = {
-        "flops": f'FLOPs follow the convention "{convention}".',
-        "activations": "Activations are the elements that matmuls and convolutions put out.",
+        "flops": header.what_flops_count(convention),
+        "activations": "Activations are the output elements of matmuls and convolutions.",
         "weight_bytes": "Weights include buffers.",
         "nonzero_macs": "Non-zero MACs leave out those whose weight is zero.",
     }

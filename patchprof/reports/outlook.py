@@ -19,7 +19,7 @@ _FITS = {fitting.FITS: True, fitting.TIGHT: fitting.TIGHT, fitting.DOES_NOT_FIT:
 _NEGLIGIBLE = 0.005  # a share that rounds to 0%
 COLUMNS = {
     "least_seconds": Column("least time (est.)", units.duration),
-    "estimated_seconds": Column("likely (est.)", units.rough_duration),
+    "estimated_seconds": Column("likely time (est.)", units.rough_duration),
     "fits": Column("fits (est.)", lambda fits: {True: "yes", False: "no"}.get(fits, str(fits))),
 }
 
@@ -28,13 +28,17 @@ def figures(profile: Measurements, peaks: Peaks) -> Line:
     """The values of `COLUMNS`, as far as the device's limits are known."""
     found: Line = {}
     if peaks.bandwidth:
-        found["least_seconds"] = roofline.least_seconds(profile, peaks) / _sharers(profile)
+        found["least_seconds"] = roofline.least_seconds(profile, peaks) / sharers(profile)
         with suppress(estimate.UnknownLinksError):
             found["estimated_seconds"] = estimate.likely_time(profile, peaks).seconds
     if peaks.memory and profile.peak_bytes is not None:
-        peak = max(profile.peak_bytes, profile.generation.prefill_peak_bytes or 0)
-        found["fits"] = _FITS[fitting.verdict(peak, peaks.memory)]
+        found["fits"] = _FITS[fitting.verdict(highest_peak(profile), peaks.memory)]
     return found
+
+
+def highest_peak(profile: Measurements) -> int:
+    """A decode step needs its prefill to have fitted too."""
+    return max(profile.peak_bytes or 0, profile.generation.prefill_peak_bytes or 0)
 
 
 def legend(peaks: Peaks) -> list[str]:
@@ -44,7 +48,8 @@ def legend(peaks: Peaks) -> list[str]:
 
 def room(memory: int) -> str:
     return (
-        f"What fits in {units.size(memory)} leaves {fitting.room(memory)}; what is tight does not."
+        f"A peak fits in {units.size(memory)} if it leaves {fitting.room(memory)}, and is tight"
+        " if it leaves less."
     )
 
 
@@ -56,7 +61,7 @@ def sentences(profile: Measurements, peaks: Peaks, phase: str | None) -> list[st
     said = _verdict(profile, profile.peak_bytes, peaks.memory)
     return [
         *timed,
-        f"{where} of memory: {said}.{_mixed_precision(profile, peaks.memory)}",
+        f"{where} of memory: {said}.{mixed_precision(profile, peaks.memory)}",
         *unfused_attention(profile, peaks),
     ]
 
@@ -76,19 +81,19 @@ def likely(time: Estimate) -> str:
 def basis(time: Estimate, peaks: Peaks) -> str:
     """Where the estimate does not rest on this device's own measurements. It may be empty."""
     if not peaks.curves:
-        return "Its kernels' speeds were not measured, so round shares of its peaks stand in."
+        return "Its kernels were not benchmarked, so typical efficiencies are assumed."
     kinds = defaultdict(list)
     for kind, source in time.borrowed.items():
         kinds[source].append(kind)
     said = "; ".join(f"{', '.join(names)} from the {source}" for source, names in kinds.items())
-    return said and f"Speeds not measured on it are borrowed: {said}."
+    return said and f"Efficiencies that were not measured on it are borrowed: {said}."
 
 
 def widening(profile: Measurements, peaks: Peaks) -> str:
     """Where quantised matmuls do not have the rate that their type suggests. It may be empty."""
     used = roofline.macs_by_precision(work for row in profile.modules for work in row.work)
     lacking = " or ".join(precision for precision in used if is_widened(precision, peaks))
-    return lacking and f"No quicker rate is known for {lacking}, so the 16-bit one stands in."
+    return lacking and f"No {lacking} peak is known for it, so the 16-bit one is used."
 
 
 def unfused_attention(profile: Measurements, peaks: Peaks) -> list[str]:
@@ -98,37 +103,41 @@ def unfused_attention(profile: Measurements, peaks: Peaks) -> list[str]:
     dtypes = {one.dtype for one in work if profile.operators[one.op].kind == "attention"}
     if not (is_old and dtypes and profile.kind == SIZING):
         return []
+    lacks = "this GPU has no fused kernel for grouped-query attention"
     if "bfloat16" in dtypes:
         cause = "This GPU has no fused attention in bfloat16"
     elif profile.model_facts.heads == profile.model_facts.kv_heads:
         return []
     elif fuses_shared_keys(profile.torch_version):
-        cause = "With torch before 2.14, this GPU has no fused attention for shared keys"
+        cause = f"With torch before 2.14, {lacks}"
     else:
-        cause = (
-            f"With torch {profile.torch_version}, this GPU has no fused attention for shared keys"
-        )
+        cause = f"With torch {profile.torch_version}, {lacks}"
     return [f"{cause}. Unfused attention holds every score, which can double the peak or more."]
 
 
-def _sharers(profile: Measurements) -> int:
+def sharers(profile: Measurements) -> int:
     return len(roofline.device_names(profile))
 
 
+def at_least(profile: Measurements, split: roofline.Split) -> str:
+    """The roofline's time, and what bounds it."""
+    least = sum(split)
+    condition = " if attention skips no masked position" * _has_unknown_masks(profile)
+    extent = f" for {max(split) / least:.0%} of that" * (min(split) >= _NEGLIGIBLE * least)
+    time = units.duration(least / sharers(profile))
+    return f"at least {time}{condition}, {split.bound}-bound{extent}"
+
+
 def _times(profile: Measurements, peaks: Peaks, phase: str | None) -> list[str]:
-    arithmetic, traffic = roofline.least_split(profile, peaks, phase)
-    if not (least := arithmetic + traffic):
+    split = roofline.least_split(profile, peaks, phase)
+    if not (least := sum(split)):
         return []
-    split = f"{arithmetic / least:.0%} in arithmetic and {traffic / least:.0%} in memory traffic"
-    if min(arithmetic, traffic) < _NEGLIGIBLE * least:
-        split = "compute-bound" if arithmetic > traffic else "memory-bound"
-    condition = " if no masked pair is skipped" * _has_unknown_masks(profile)
-    said = f"Estimate for {peaks.name}: at least {units.duration(least / _sharers(profile))}"
+    said = f"Estimate for {peaks.name}: {at_least(profile, split)}"
     try:
         time = estimate.likely_time(profile, peaks, phase=phase)
     except estimate.UnknownLinksError as error:
-        return [f"{said}{condition}, {split}. There is only this bound: {error}."]
-    is_cached = units.rounded(time.seconds) < units.rounded(least / _sharers(profile))
+        return [f"{said}. There is only this lower bound: {error}."]
+    is_cached = units.rounded(time.seconds) < units.rounded(least / sharers(profile))
     remarks = [
         "That is below the least time, since small kernels were measured running from the cache."
         * is_cached,
@@ -136,7 +145,7 @@ def _times(profile: Measurements, peaks: Peaks, phase: str | None) -> list[str]:
         basis(time, peaks),
         "Recurrent layers take longer, as each step waits for the last." * _recurs(profile),
     ]
-    return [" ".join([f"{said}{condition}, {split}; {likely(time)}.", *filter(None, remarks)])]
+    return [" ".join([f"{said}; {likely(time)}.", *filter(None, remarks)])]
 
 
 def _recurs(profile: Measurements) -> bool:
@@ -160,7 +169,7 @@ def _verdict(profile: Measurements, peak: int, memory: int) -> str:
     prefill = fitting.verdict(max(peak, profile.generation.prefill_peak_bytes or 0), memory)
     if prefill != verdict:
         outcome = "is tight" if prefill == fitting.TIGHT else "does not fit"
-        said += f", but that of a prefill in one piece {outcome}"
+        said += f", but that of an unchunked prefill {outcome}"
     held = profile.memory()
     kept = {
         "weights": held.trainable + held.frozen,
@@ -170,11 +179,11 @@ def _verdict(profile: Measurements, peak: int, memory: int) -> str:
     if params := profile.params(local=True):
         *others, last = [name for name, amount in kept.items() if amount] or ["weights"]
         listed = f"{', '.join(others)} and {last}" if others else last
-        said += f"; {listed} take {sum(kept.values()) / params:.3g} bytes a parameter"
+        said += f"; {listed} take {sum(kept.values()) / params:.3g} bytes per parameter"
     return said
 
 
-def _mixed_precision(profile: Measurements, memory: int) -> str:
+def mixed_precision(profile: Measurements, memory: int) -> str:
     """Few train in pure 16 bits, so a verdict for that alone would mislead."""
     held, asked = profile.memory(), profile.asked or Setup()
     if asked.task != TRAIN or asked.precision not in ("bf16", "fp16") or asked.lora:
@@ -185,6 +194,6 @@ def _mixed_precision(profile: Measurements, memory: int) -> str:
     alone = ", which alone does not fit" if needed > memory else " before any activation"
     return (
         f" That is pure 16-bit training: mixed precision ({mixed})"
-        f" would need {needed / profile.params(local=True):.3g} bytes a parameter,"
+        f" would need {needed / profile.params(local=True):.3g} bytes per parameter,"
         f" {units.size(needed)}{alone}."
     )

@@ -2,17 +2,18 @@
 
 from dataclasses import replace
 
+from ..hardware import roofline
 from ..hardware.devices import Peaks
 from ..results.figures import COLUMN, FIGURES, MEASURE, MEMORY_USES, Figure, figures
 from ..results.measurements import Measurements
 from ..results.records import OPTIMIZER, OUTSIDE, SUMMARY, Row, Weight, Work
 from ..results.rows import Line, is_tracked
-from ..results.totals import Totals, bytes_by_use, parents_of
-from . import header
+from ..results.totals import Totals, bytes_by_use, parents_of, without_masked
+from . import bounds, header
 from .columns import COLUMNS
 from .escaping import printable
 from .folding import Tree, preorder
-from .readable import containers, totals_within
+from .readable import containers, totals_within, within_scopes
 
 OPTIMIZER_NAME = "(optimizer)"
 _OPERATOR_KEYS = ("calls", "seconds", *(figure.key for figure in figures(COLUMN, Work)))
@@ -54,11 +55,14 @@ def of(profile: Measurements, convention: str, roof: Peaks | None, plots_times: 
         "held": _held(profile, uses),
         "uses": uses,
         "measures": {figure.key: [figure.title, figure.unit] for figure in measures(profile)},
-        "phases": {phase: _phase(profile, phase, convention) for phase in _timed_too(rows, ran)},
+        "phases": {
+            phase: _phase(profile, phase, convention, roof) for phase in _timed_too(rows, ran)
+        },
         "operators": {
             phase or "all": _operators(profile, phase, convention) for phase in [None, *ran]
         },
         "ranks": max(len(profile.ranks), 1),
+        "hasMasks": any(work.masked_macs for row in rows for work in row.work),
         "timed": profile.timed,
         "isBenchmark": profile.timing is not None,
         "isSummary": profile.kind == SUMMARY,
@@ -126,14 +130,23 @@ def _held(profile: Measurements, uses: list[str]) -> dict[str, list[int]]:
     return {name: totals.own(key) for name, key in keys.items()}
 
 
-def _phase(profile: Measurements, phase: str, convention: str) -> Data:
+def _phase(profile: Measurements, phase: str, convention: str, roof: Peaks | None) -> Data:
     """Only ``seconds`` includes a row's children."""
     totals = Totals(profile.modules, profile.operators, phase, convention)
-    return {
+    within = totals_within(profile, phase, convention)
+    found: Data = {
         **{figure.key: totals.own(figure.key) for figure in figures(COLUMN, Work)},
+        "roofline_flops": [sum(without_masked(w).flops for w in work) for work in totals.work],
         "seconds": [round(row.seconds.get(phase, 0.0), 9) for row in profile.modules],
-        "within": totals_within(profile, phase, convention),
+        "within": within,
     }
+    if roof:
+        splits = [roofline.split_of(profile, work, roof, phase) for work in totals.work]
+        found |= zip(bounds.KEYS, zip(*splits, strict=True), strict=True)
+        for index, work, _ in within_scopes(profile, phase):
+            split = roofline.split_of(profile, work, roof, phase)
+            within[index] |= zip(bounds.KEYS, split, strict=True)
+    return found
 
 
 def _operators(profile: Measurements, phase: str | None, convention: str) -> list[Line]:

@@ -1,6 +1,7 @@
 """Pages: each is one file, with its data, styles and script inside it."""
 
 import html
+import re
 from functools import cache
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from ..results import units
 from .escaping import printable
 
 _MARGINS, _LINE = 150, 30  # pixels
+_BEFORE_A_UNIT = re.compile(r"(?<=\d) (?=([KMGTP]iB|[num]?s)\b)")
 _FIT_FRAME = (
     "window.addEventListener('message', ({source, data}) => {"
     " if (source === this.contentWindow && data.height) this.style.height = data.height + 'px'; });"
@@ -34,6 +36,7 @@ def _templates() -> jinja2.Environment:
         duration=units.duration,
         printable=printable,
         shape=units.shape,
+        unbroken=lambda text: _BEFORE_A_UNIT.sub("\u00a0", printable(text)),
     )
     environment.globals.update(share=units.share, size=units.size)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}

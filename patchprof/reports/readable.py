@@ -1,6 +1,7 @@
 """Modules' rows as a reader expects them, where the plain sums would mislead."""
 
 import re
+from collections.abc import Iterator
 
 from ..results.figures import COLUMN, figures
 from ..results.measurements import Measurements
@@ -8,7 +9,7 @@ from ..results.records import OPTIMIZER, OUTSIDE_NAME, SCOPE, SUMMARY, Work
 from ..results.rows import Line
 from ..results.totals import Totals, parents_of
 
-SCOPE_NOTE = "A scope's line is all that ran within it, so it overlaps the lines of those modules."
+SCOPE_NOTE = "A scope's row includes all that ran within it, so it overlaps those modules' rows."
 
 
 def ran_once_cold(profile: Measurements) -> bool:
@@ -27,7 +28,7 @@ def rows_for_readers(profile: Measurements, phase: str | None, convention: str) 
     if OUTSIDE_NAME in profile and phase in (None, OPTIMIZER):
         outside = next(row for row in rows if row["module"] == OUTSIDE_NAME)
         if stepped := profile.flops(OUTSIDE_NAME, phase=OPTIMIZER, convention=convention):
-            outside["type"] = "optimizer" if stepped == outside["flops"] else "optimizer, other"
+            outside["type"] = "optimizer" + " and more" * (stepped != outside["flops"])
     return rows
 
 
@@ -44,8 +45,21 @@ def totals_within(
     profile: Measurements, phase: str | None, convention: str
 ) -> dict[int, dict[str, float | None]]:
     """By the index of each scope's row, its figures under the keys of `Profile.rows`."""
-    rows, parents, found = profile.modules, parents_of(profile.modules), {}
     totals = Totals((), profile.operators, phase, convention)
+    return {
+        index: {
+            **{figure.key: totals.of_work(figure.key, work) for figure in figures(COLUMN, Work)},
+            "seconds": seconds,
+        }
+        for index, work, seconds in within_scopes(profile, phase)
+    }
+
+
+def within_scopes(
+    profile: Measurements, phase: str | None
+) -> Iterator[tuple[int, list[Work], float | None]]:
+    """The index of each scope's row, all the work that ran within it, and its time."""
+    rows, parents = profile.modules, parents_of(profile.modules)
     for index in (index for index, row in enumerate(rows) if row.role == SCOPE):
         labels, above = [], index
         while above >= 0 and rows[above].role == SCOPE:
@@ -62,11 +76,7 @@ def totals_within(
             if phase in (None, work.phase)
             and (row.name in own or all(label in work.within for label in labels))
         ]
-        found[index] = {
-            **{figure.key: totals.of_work(figure.key, inside) for figure in figures(COLUMN, Work)},
-            "seconds": profile.seconds(module, phase=phase, within=labels[0]),
-        }
-    return found
+        yield index, inside, profile.seconds(module, phase=phase, within=labels[0])
 
 
 def _label(profile: Measurements, index: int, parent: int) -> str:

@@ -6,7 +6,7 @@ from ..results.measurements import Measurements
 from .escaping import printable
 
 _MOST_LISTED = 5
-ADVICE = "    To price it: "
+ADVICE = "    To count it: "
 NOTHING_UNCOUNTED = "Uncounted: nothing."
 UNCOUNTED = "uncounted"  # the column that says so in CSV, which has no room for notes
 
@@ -28,7 +28,7 @@ def uncounted_list(profile: Measurements) -> str:
 def shortfall(
     profile: Measurements, module: str | None = None, phase: str | None = None
 ) -> list[str]:
-    """What went uncounted and where, with the rule that would price it. Empty if nothing did."""
+    """What went uncounted and where, with the rule that would count it. Empty if nothing did."""
     calls: Counter[str] = Counter()
     places: dict[str, dict[str, None]] = {}
     for row in profile.walk(module):
@@ -39,8 +39,8 @@ def shortfall(
     if not calls:
         return []
     takes_rules = any(profile.operators[op].takes_rule for op in calls)
-    how = ". Price them with @patchprof.rule (see its help())" * takes_rules
-    lines = [f"Uncounted, so the totals are short{how}:"]
+    how = ". Give each a formula with @patchprof.rule (see its help())" * takes_rules
+    lines = [f"Uncounted operators, so the totals are too low{how}:"]
     listed = calls.most_common(_MOST_LISTED)
     for op, number in listed:
         first, *others = places[op]

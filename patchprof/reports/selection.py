@@ -4,15 +4,15 @@ import fnmatch
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from ..hardware import devices, roofline
+from ..hardware import devices
 from ..hardware.devices import Peaks
 from ..results import names
 from ..results.figures import COLUMN, figures
 from ..results.measurements import Measurements
-from ..results.records import SUMMARY
+from ..results.records import SIZING, SUMMARY
 from ..results.rows import Line
 from ..results.spelling import either
-from . import compiled
+from . import bounds, compiled
 from .folding import Order, Tree, preorder
 from .opening import best_lines
 from .readable import ran_once_cold, rows_for_readers
@@ -25,6 +25,9 @@ _DEFAULT_COLUMNS = {
     "call": "module phase op input_shapes output_shapes dtype macs flops",
 }
 _SUMMARY_COLUMNS = "module type input_shapes output_shapes params macs flops flops_share"
+_TIMED_SIZING_COLUMNS = (
+    "module type params macs flops flops_share seconds seconds_share flops_per_second"
+)
 _SPEEDS = "calls flops flops_share seconds seconds_share flops_per_second bytes_per_second"
 _BENCHMARK_COLUMNS = {
     "module": f"module type {_SPEEDS}",
@@ -82,24 +85,36 @@ class Selection:
         if self.by == "call" and not profile.calls:
             how = either("profile(calls=True)", "patchprof run --by call")
             raise ValueError(f"this profile lists no calls; make it with {how}")
-        if self.by == "module" and not adding_up:
+        rows, derive = self._rows(profile, adding_up), self._derivation(profile)
+        for row in rows:
+            derive(row)
+        order, keep = self._order(rows), self._matching(rows)
+        if self.by != "module":
+            lines = [row for index, row in enumerate(rows) if keep is None or index in keep]
+            lines = sorted(lines, key=order) if order else lines
+        else:
+            tree = Tree(profile, rows, self.fold, keep, order, derive)
+            if most is None or self.depth is not None or keep is not None:
+                lines = [group.line for group in preorder(tree.opened(self.depth))]
+            else:
+                lines = best_lines(tree, most, self.sort)
+        return list(map(bounds.without_split, lines))
+
+    def _rows(self, profile: Measurements, adding_up: bool) -> list[Line]:
+        is_for_readers = self.by == "module" and not adding_up
+        if is_for_readers:
             rows = rows_for_readers(profile, self.phase, self.convention)
             if ran_once_cold(profile) and self.columns is None and self.sort not in _TIMES:
                 # A time that is not shown must not choose the lines either.
                 rows = [row | {"seconds": None} for row in rows]
         else:
             rows = profile.rows(self.by, phase=self.phase, convention=self.convention)
-        derive = self._derivation(profile)
-        for row in rows:
-            derive(row)
-        order, keep = self._order(rows), self._matching(rows)
-        if self.by != "module":
-            lines = [row for index, row in enumerate(rows) if keep is None or index in keep]
-            return sorted(lines, key=order) if order else lines
-        tree = Tree(profile, rows, self.fold, keep, order, derive)
-        if most is None or self.depth is not None or keep is not None:
-            return [group.line for group in preorder(tree.opened(self.depth))]
-        return best_lines(tree, most, self.sort)
+        peaks = self.peaks(profile)
+        if peaks and peaks.bandwidth and rows and "bytes_moved" in rows[0]:
+            bounds.add_splits(rows, self.by, profile, peaks, self.phase)
+            if is_for_readers:
+                bounds.widen_scopes(rows, profile, peaks, self.phase)
+        return rows
 
     def keys(self, profile: Measurements, lines: list[Line]) -> list[str]:
         """The columns to show. By default, those with nothing in them are left out."""
@@ -121,6 +136,8 @@ class Selection:
     def _usual_columns(self, profile: Measurements) -> str:
         if self.by == "module" and profile.kind == SUMMARY:
             return _SUMMARY_COLUMNS + " seconds" * bool(profile.timing)
+        if self.by == "module" and profile.kind == SIZING and profile.timing:
+            return _TIMED_SIZING_COLUMNS
         if profile.timing and self.by in _BENCHMARK_COLUMNS:
             return _BENCHMARK_COLUMNS[self.by]
         return _DEFAULT_COLUMNS[self.by]
@@ -139,7 +156,8 @@ class Selection:
     def _order(self, rows: list[Line]) -> Order | None:
         if self.sort is None or not rows:
             return None
-        sortable = [key for key in rows[0] if not key.endswith(("shape", "shapes"))]
+        keys = bounds.without_split(rows[0])
+        sortable = [key for key in keys if not key.endswith(("shape", "shapes"))]
         key = names.check("sort column", self.sort, sortable)
         self._check_tracked(key, rows)
         if any(isinstance(row[key], str) for row in rows):
@@ -165,7 +183,7 @@ class Selection:
     def _derivation(self, profile: Measurements) -> Callable[[Line], None]:
         """A function that gives a line the shares and rates that follow from its sums."""
         flops = profile.flops(phase=self.phase, convention=self.convention)
-        seconds, peaks = profile.seconds(phase=self.phase), self.peaks(profile)
+        seconds = profile.seconds(phase=self.phase)
         fused = compiled.sharing_kernels(profile, self.phase)
 
         def derive(line: Line) -> None:
@@ -179,7 +197,7 @@ class Selection:
             line["flops_per_second"] = _ratio(line["flops"] or None, spent)
             line["bytes_per_second"] = _ratio(moved or None, spent)
             line["intensity"] = _ratio(line["flops"], moved)
-            line["bound"] = roofline.bound(line["flops"], moved, peaks) if peaks else None
+            line["bound"] = bounds.verdict(line)
 
         return derive
 

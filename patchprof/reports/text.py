@@ -9,6 +9,7 @@ from tabulate import tabulate
 
 from ..results import units
 from ..results.measurements import Measurements
+from ..results.records import OUTSIDE_NAME, SIZING
 from ..results.rows import Line
 from . import advising, compiled, header, lost_time
 from .columns import COLUMNS, cell
@@ -20,6 +21,8 @@ from .tables import laid_out
 
 HEIGHT, WIDTH = 45, 120
 _TOP_OPERATORS, _TOP_PLACES, _LEAST_ROOM = 5, 3, 12
+_SHORTEST_NAME = 10
+_LABELS = {"": "(model)", OUTSIDE_NAME: "(outside any module)"}
 _INDENT = "\ue000"  # tabulate strips spaces; no cell holds this, since it is not printable
 _BOLD, _YELLOW, _PLAIN = "\x1b[1m", "\x1b[33m", "\x1b[0m"
 
@@ -80,11 +83,9 @@ def grid(titles: Sequence[str], cells: list[list[str]], is_text: Sequence[bool])
             break
         excess = sum(widths) + 2 * (len(widths) - 1) - WIDTH
         widths[widest] -= max(min(excess, widths[widest]) // 8, 1)
+    columns = [_fitted(texts, width) for *texts, width in zip(*cells, widths, strict=True)]
     table = tabulate(
-        [
-            [_shortened(text, width) for text, width in zip(row, widths, strict=True)]
-            for row in cells
-        ],
+        list(zip(*columns, strict=True)),
         titles,
         colalign=["left" if text else "right" for text in is_text] if cells else None,
         disable_numparse=True,
@@ -92,24 +93,33 @@ def grid(titles: Sequence[str], cells: list[list[str]], is_text: Sequence[bool])
     return [line.rstrip() for line in table.replace(_INDENT, " ").splitlines()]
 
 
-def _shortened(text: str, width: int) -> str:
-    """The start of a class's name says the most, and the end of any other."""
-    bare = text.lstrip(" ")
-    indent = len(text) - len(bare)
-    if len(text) > width:
-        indent = min(indent, max(width // 3, width - len(bare)))
-    room = width - indent
-    if len(bare) > room:
-        is_class = bare[0].isupper() and "." not in bare
-        bare = bare[: room - 2] + ".." if is_class else ".." + bare[2 - room :]
-    return _INDENT * indent + bare
+def _fitted(texts: list[str], width: int) -> list[str]:
+    """A name gives way before its indent does, since the indent says whose child it is."""
+    indents = [len(text) - len(text.lstrip(" ")) for text in texts]
+    deepest = max(width - _SHORTEST_NAME, 0) if any(len(text) > width for text in texts) else width
+    if max(indents, default=0) > deepest:
+        indents = [min(indent // 2, deepest) for indent in indents]
+    return [
+        _INDENT * indent + _shortened(text.lstrip(" "), width - indent)
+        for text, indent in zip(texts, indents, strict=True)
+    ]
+
+
+def _shortened(name: str, room: int) -> str:
+    """The start of a class's name or a phrase says the most, and the end of any other name."""
+    if len(name) <= room:
+        return name
+    is_phrase = " " in name and not name[-1].isdigit()
+    keeps_start = "." not in name and (name[0].isupper() or is_phrase)
+    return name[: room - 2] + ".." if keeps_start else ".." + name[2 - room :]
 
 
 def _grid(lines: list[Line], keys: list[str]) -> list[str]:
     cells = [[cell(key, line.get(key)) for key in keys] for line in lines]
     for row, line in zip(cells, lines, strict=True):
         if "label" in line:
-            row[0] = "  " * min(line["depth"], WIDTH) + (line["label"] or "(model)")
+            label: str = line["label"]
+            row[0] = "  " * min(line["depth"], WIDTH) + _LABELS.get(label, label)
     return grid([COLUMNS[k].title for k in keys], cells, [COLUMNS[k].is_text for k in keys])
 
 
@@ -122,7 +132,7 @@ def _phases(profile: Measurements, selection: Selection) -> list[str]:
         if (seconds := profile.seconds(phase=phase)) is not None and not ran_once_cold(profile):
             row += [units.duration(seconds), units.rate(flops / seconds) if seconds else ""]
         cells.append(row)
-    titles = ["phase", "MACs", "FLOPs", "time", "rate"][: len(cells[0])]
+    titles = ["phase", "MACs", "FLOPs", "time", "achieved"][: len(cells[0])]
     return grid(titles, cells, [title == "phase" for title in titles])
 
 
@@ -131,7 +141,8 @@ def _operators(profile: Measurements, selection: Selection) -> list[str]:
     measure, keys = "flops", "operator calls macs flops flops_share"
     if any(line.get("seconds") for line in lines):
         measure = "seconds"
-        keys = "operator calls flops seconds seconds_share flops_per_second bytes_per_second"
+        keys = "operator calls flops seconds seconds_share flops_per_second"
+        keys += " bytes_per_second" * (profile.kind != SIZING)
     ranked = sorted((line for line in lines if line[measure]), key=lambda line: -line[measure])
     return [*_grid(ranked[:_TOP_OPERATORS], keys.split()), ""] if ranked else []
 

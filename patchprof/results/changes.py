@@ -96,7 +96,7 @@ def branch_changes(old: Measurements, new: Measurements, convention: str) -> lis
 
 def _largest_first(last_to_first: list[Branch]) -> list[Branch]:
     """Equal changes come in the model's order."""
-    return sorted(last_to_first, key=lambda branch: _size(branch.change), reverse=True)[::-1]
+    return sorted(last_to_first, key=lambda branch: size_order(branch.change), reverse=True)[::-1]
 
 
 def operator_changes(old: Measurements, new: Measurements, convention: str) -> list[Change]:
@@ -119,9 +119,9 @@ def _changes(before: dict[str, Figures], after: dict[str, Figures]) -> list[Chan
             found.append(
                 Change(name, status, before.get(name, Figures()), after.get(name, Figures()))
             )
-    return sorted(found, key=_size)
+    return sorted(found, key=size_order)
 
 
-def _size(change: Change) -> list[int]:
+def size_order(change: Change) -> list[int]:
     """Sorts the largest first."""
     return [-abs(difference) for difference in change.delta]

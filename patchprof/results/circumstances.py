@@ -70,9 +70,9 @@ def _as_text(
 
 def _others(profile: Measurements) -> dict[str, str | None]:
     found = {
-        TASK: _task(profile),
-        "weights' type": weight_types(profile),
-        "matmuls' type": matmul_type(profile),
+        TASK: task(profile),
+        "weight dtype": weight_types(profile),
+        "matmul dtype": matmul_type(profile),
     }
     if asked := profile.asked:
         found |= {
@@ -87,7 +87,7 @@ def _others(profile: Measurements) -> dict[str, str | None]:
     return found
 
 
-def _task(profile: Measurements) -> str:
+def task(profile: Measurements) -> str:
     if profile.asked and profile.asked.task in (PREFILL, DECODE):
         return f"a {profile.asked.task} step"
     phases = {work.phase for row in profile.modules for work in row.work}

@@ -1,6 +1,7 @@
 import csv
 import sys
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 
@@ -125,3 +126,34 @@ def test_growth_is_judged_only_against_a_baseline_of_the_same_job(
     assert main([*["model", "helpers:square", "--input", "64x8", "--train", "-o"], baseline]) == 0
     assert main(["model", "helpers:square", "--baseline", baseline, *flags.split()]) == status
     assert said in capsys.readouterr().err
+
+
+def test_a_real_run_shows_parameters_and_macs_by_module(cli):
+    out = cli("model nets.py:narrow --input 3x8 --device cpu").out
+    assert "bandwidth" not in out and "0 Linear 36 96 " in " ".join(out.split())
+
+
+def test_image_sizes_sweep_and_a_vit_is_built_for_each(cli):
+    pytest.importorskip("timm")
+    assert cli("model timm:test_vit --image 32,64x32,(32,96) -o s.csv -o s.svg").status == 0
+    rows = list(csv.DictReader(Path("s.csv").read_text().splitlines()))
+    assert [row["image"] for row in rows] == ["32x32", "64x32", "32x96"]
+    width, layers, hidden, classes = 64, 6, 192, 1000
+    for row, patches in zip(rows, (4, 8, 12), strict=True):
+        tokens = patches + 1
+        block = tokens * width * (4 * width + 2 * hidden + 2 * tokens)
+        assert int(row["macs"]) == (patches * 3 * 16 * 16 + classes) * width + layers * block
+    assert "image size 64x32" in "".join(ElementTree.parse("s.svg").getroot().itertext())
+
+
+def test_a_chart_of_several_models_has_a_line_each_and_their_names_stay_text(cli):
+    Path("odd.py").write_text("import nets\nglobals()['<b>&'] = nets.wide\n")
+    assert cli("model nets.py:narrow odd.py:<b>& --input 1x8 --batch 1,100 -o s.svg").status == 0
+    texts = set(ElementTree.parse("s.svg").getroot().itertext())
+    assert {"narrow", "<b>&", "batch size (log scale)"} <= texts
+    assert f"narrow, batch size 100: {(2 * ROW + 4) / 10} K" in texts
+
+
+def test_a_chart_needs_a_sweep(cli):
+    status, _, err = cli("model nets.py:narrow --input 1x8 -o s.svg")
+    assert status == 2 and "a chart needs a sweep" in err

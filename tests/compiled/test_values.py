@@ -173,4 +173,4 @@ def test_no_rule_is_advised_for_work_that_none_can_price():
     ):
         run(x)
     report = str(raised.value.profile)
-    assert "totals are short" in report and "patchprof.rule" not in report + str(raised.value)
+    assert "totals are too low" in report and "patchprof.rule" not in report + str(raised.value)

@@ -184,7 +184,7 @@ def test_totals_go_on_after_a_resume():
     assert second.total_macs == 10 * STEP
     second.load_state_dict(first.state_dict())
     assert second.total_macs == 6 * STEP
-    with pytest.raises(ValueError, match="no meter's state"):
+    with pytest.raises(ValueError, match="not a meter's state"):
         second.load_state_dict(model.state_dict())
 
 

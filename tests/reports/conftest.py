@@ -14,7 +14,7 @@ def browser():
         yield playwright.chromium.launch(executable_path=CHROMIUM)
 
 
-@pytest.fixture(scope="module", params=[1280, 400], ids=["desktop", "phone"])
+@pytest.fixture(scope="module", params=[1280, 768, 400], ids=["desktop", "tablet", "phone"])
 def tab(browser, request):
     screen = {"width": request.param, "height": 800}
     context = browser.new_context(offline=True, viewport=screen, has_touch=request.param == 400)

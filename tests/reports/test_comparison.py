@@ -39,7 +39,7 @@ def test_names_stay_text_and_short_totals_are_flagged(tmp_path):
     for suffix in (".txt", ".md", ".html"):
         comparison.save(path := tmp_path / f"diff{suffix}")
         text = path.read_text()
-        assert "totals are short" in text and "\x1b" not in text
+        assert "totals are too low" in text and "\x1b" not in text
         assert suffix == ".txt" or "<script>hacked" not in text
 
 
@@ -74,6 +74,26 @@ def test_what_differs_besides_the_model_is_said_and_weights_are_in_bytes():
     said = " ".join(str(patchprof.compare(old, new)).split())
     assert "weights 256 B 128 B -128 B -50.0%" in said
     assert (
-        "input, 2x8 -> 4x8; task, a forward pass -> training; weights' type, float32 -> bfloat16"
+        "input, 2x8 -> 4x8; task, a forward pass -> training; weight dtype, float32 -> bfloat16"
         in said
     )
+
+
+def rows_of(report, title):
+    return [
+        line.split("  ")[0] for line in report.partition(title)[2].split("\n\n")[0].splitlines()[2:]
+    ]
+
+
+def test_blocks_that_changed_alike_are_folded_and_the_records_are_not():
+    def blocks(*widths):
+        layers = (nn.Sequential(nn.Linear(8, n, False), nn.Linear(n, 8, False)) for n in widths)
+        return profile_of(blocks=nn.Sequential(*layers))
+
+    comparison = patchprof.compare(blocks(2, 2, 2, 2), blocks(4, 4, 3, 4, 1, 1))
+    report = comparison.report()
+    assert rows_of(report, "(with children)") == ["blocks.0-1,3 x3", "blocks.4-5 x2", "blocks.2"]
+    expected = ["blocks.0-1,3.0-1 x6", "blocks.4-5 x2", "blocks.2.0-1 x2"]
+    assert rows_of(report, "(without children)") == expected
+    assert f"blocks.0-1,3.0-1 x6 changed 192 384 +{6 * 2 * 16}" in " ".join(report.split())
+    assert len(comparison.modules) == 4 * 2 + 2

@@ -2,16 +2,21 @@
 
 import re
 from dataclasses import replace
+from functools import cache
+from pathlib import Path
 
 import pytest
 import samples
 import torch
 from helpers import run
-from synthetic import benchmarked, scoped, summarized
+from synthetic import attending, benchmarked, linear, profile_of, row, scoped, summarized
 from torch import nn
 
 import patchprof
+from patchprof.cli.main import main
 from patchprof.results import units
+
+TITLES = "cells => cells.map(cell => cell.title)"
 
 
 def lines(page, table="modules"):
@@ -88,7 +93,7 @@ def test_zooming_has_ways_out(visit):
 
 def test_it_works_by_keyboard(visit):
     page = visit(samples.saved().html())
-    page.focus("#fold")
+    page.focus("#facts summary")
     for key in ("Tab", "ArrowDown", "ArrowDown", "ArrowRight", "ArrowLeft"):
         page.keyboard.press(key)
     name = page.inner_text("#readout").partition(" (")[0]
@@ -125,17 +130,17 @@ def test_totals_by_type_and_the_legend(visit):
     assert "(outside) is what ran in no module" in page.inner_text("main")
 
 
-def test_the_leaves_rank_all_layers_by_time(visit):
+def test_the_leaves_rank_single_layers_though_blocks_are_folded(visit):
     p = samples.saved()
     page = visit(p.html())
-    page.uncheck("#fold")
+    assert page.is_checked("#fold")
     page.select_option("#metric", "seconds")
     page.click("#views [value=leaves]")
     found = lines(page)
     leaves = [row.name for row in p if row.type and len(list(p.walk(row.name))) == 1]
     assert [name for name in found if name in leaves] == sorted(leaves, key=p.seconds)[::-1]
     assert sum(line["seconds"] for line in found.values()) == pytest.approx(p.seconds(), rel=1e-4)
-    assert "blocks.0 (own)" in found
+    assert "blocks.0 (self)" in found
 
 
 def test_memory_agrees_with_the_header_by_use_and_by_module(visit):
@@ -184,7 +189,7 @@ def test_a_long_table_is_paged_and_sorting_or_searching_returns_to_its_top(visit
         assert scroller.evaluate("box => box.scrollTop") == 0
     assert next(iter(lines(page))) == "698"
     assert sum(int(dot.split()[0]) for dot in dots(page)) == 699
-    assert page.locator('#icicle [title*="narrow parts"]').count() == 1
+    assert page.locator('#icicle [title*="small parts"]').count() == 1
 
 
 def test_every_module_is_on_the_roofline_or_said_not_to_be(visit):
@@ -194,7 +199,7 @@ def test_every_module_is_on_the_roofline_or_said_not_to_be(visit):
     left_out = sum(map(int, re.findall(r"(\d+) modules? with", page.inner_text("#plotted"))))
     working = sum(any(work.flops or work.bytes for work in row.work) for row in p)
     assert drawn + left_out == working + 1  # the optimizer has a row apart
-    assert any("(own work)" in dot for dot in dots(page))
+    assert any("(self)" in dot for dot in dots(page))
 
 
 def test_a_dot_is_reached_by_pointer_and_keyboard(visit):
@@ -310,11 +315,167 @@ def test_the_comparison_names_its_sides_and_rolls_changes_up(visit, tmp_path):
     assert [(name, flops / 128) for name, flops, _ in changes] == expected
     assert changes[1][2] == pytest.approx(2 * changes[2][2], rel=0.05)
     page.click("#modules [title='1'] button")
-    assert page.locator("#modules tbody tr:visible").count() == 4 + 4
+    assert page.locator("#modules tbody tr:visible").count() == 4 + 1
+    assert page.get_attribute("#modules tr:has([title='1.1-4 x4']) .change", "title") == str(
+        4 * 128
+    )
     assert not page.locator(".warning").count()
 
 
-def test_several_models_show_every_figure(visit):
-    models = {"one": stages(1), "twenty": stages(20)}
-    text = visit(patchprof.table(models).html()).inner_text("table")
-    assert all(units.count(f) in text for p in models.values() for f in (p.macs(), p.params()))
+def test_a_change_of_dtype_is_drawn_as_a_change_of_memory(visit):
+    def profile_in(dtype):
+        layers = (nn.Linear(8, 8, bias=False, dtype=dtype) for _ in range(32))
+        return run(nn.Sequential(*layers), torch.ones(8, dtype=dtype))
+
+    page = visit(patchprof.compare(profile_in(torch.float32), profile_in(torch.bfloat16)).html())
+    changed = page.locator("#totals tr.chosen td:first-child").all_inner_texts()
+    assert changed == ["weights", "memory traffic (est.)"]
+    assert page.inner_text("h2") == "Change in memory by module"
+    assert page.locator("#modules .name").evaluate_all(TITLES) == ["(model)", "0-31 x32"]
+    assert page.locator("#modules .change").evaluate_all(TITLES) == [str(-2 * 64 * 32)] * 2
+    assert page.locator("#modules .bar span.less").first.bounding_box()["width"] > 10
+
+
+def column(page, title):
+    return page.locator(f'#listing td[data-title="{title}"]').all_text_contents()
+
+
+def test_the_table_of_models_has_one_unit_a_column_and_sorts(visit):
+    macs = {"middle": 9 * 10**8, "small": 5 * 10**7, "large": 12 * 10**9}
+    models = {name: profile_of(row("", 1.0, linear(count))) for name, count in macs.items()}
+    page = visit(patchprof.table(models, extra={"score": [None, -2, -10]}).html())
+    assert column(page, "MACs (G)") == ["0.900", "0.050", "12.000"]
+    for title, order in (
+        ("MACs (G)", "large middle small"),
+        ("MACs (G)", "small middle large"),
+        ("model", "large middle small"),
+        ("score", "small large middle"),
+        ("score", "large small middle"),
+    ):
+        page.get_by_role("button", name=title, exact=True).click()
+        assert column(page, "model") == order.split()
+
+
+def test_a_sweep_is_drawn_and_its_chart_can_be_saved(visit, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sweep")
+    (folder / "net.py").write_text("import torch\ndef net(): return torch.nn.Linear(50, 10, False)")
+    outputs = ["-o", str(html := folder / "sweep.html"), "-o", str(svg := folder / "sweep.svg")]
+    assert main(["model", f"{folder}/net.py:net", "--input=1x50", "--batch=1,2,4", *outputs]) == 0
+    page = visit(html.read_text())
+    flops = page.locator("#sweep .panel").first
+    assert flops.locator("title").all_text_contents() == [
+        f"batch size {batch}: {batch} K" for batch in (1, 2, 4)
+    ]
+    heights = "(marks, name) => marks.map(mark => mark.getAttribute(name))"
+    ticks = flops.locator("text.y")
+    height_of = dict(zip(ticks.all_text_contents(), ticks.evaluate_all(heights, "y"), strict=True))
+    assert flops.locator("circle").evaluate_all(heights, "cy") == [
+        height_of[f"{batch} K"] for batch in (1, 2, 4)
+    ]
+    with page.expect_download() as download:
+        page.click("text=Save as SVG")
+    assert Path(download.value.path()).read_text() == svg.read_text()
+
+
+def answer(page, key):
+    return " ".join(page.inner_text(f"[data-answer={key}]:visible strong").split())
+
+
+@pytest.mark.parametrize("room, verdict", [(2, "Fits"), (1.05, "Tight"), (0.9, "Does not fit")])
+def test_the_header_says_first_whether_it_fits(visit, room, verdict):
+    p = samples.saved()
+    page = visit(p.html(device=patchprof.Peaks(1e9, 1e9, int(room * p.peak_bytes))))
+    assert answer(page, "fits") == verdict
+    assert page.locator("main dl:visible > div").first.get_attribute("data-answer") == "fits"
+
+
+def test_the_likely_time_and_the_first_advice_are_on_the_first_screen(visit):
+    model = nn.Linear(4096, 4096, device="meta")
+    with patchprof.profile(model, memory=True) as p:
+        model(torch.ones(4096, 4096, device="meta"))
+    page = visit(p.html(device="H100"))
+    assert answer(page, "time") == units.rough_duration(p.estimated_seconds("H100"))
+    assert p.advice("H100")[0].text in page.inner_text("[data-answer=advice]")
+    cards = page.locator(".answers").bounding_box()
+    assert cards["y"] + cards["height"] < page.viewport_size["height"]
+    assert "Estimate for H100" not in page.inner_text("main")
+    page.click("#facts summary")
+    assert "Estimate for H100" in page.inner_text("main")
+
+
+@pytest.mark.parametrize("masked, bound", [(0, "compute"), (500, "memory")])
+def test_the_header_the_dot_and_the_table_give_one_verdict(visit, masked, bound):
+    page = visit(attending(masked).html(device=patchprof.Peaks(1, 1)))
+    assert f"{bound}-bound" in page.inner_text("[data-answer=time]")
+    assert page.get_attribute("#roofline circle", "class") == bound
+    assert bound in page.inner_text("#modules tr:has([title=attention])")
+
+
+@cache
+def deep():
+    """80 blocks. Of each one's 5,128 FLOPs, attention has 1,024, and the norm 8."""
+    rows = [row("", 0.0), row("layers", 0.0, type="ModuleList")]
+    parts = ("attn", "SelfAttention", 512), ("post_attention", "Norm", 4), ("mlp", "Linear", 2048)
+    for n in range(80):
+        rows.append(row(f"layers.{n}", 0.0, type="Block")._replace(depth=2))
+        for name, type, macs in parts:
+            part = row(f"layers.{n}.{name}", 0.0, linear(macs, 8), type=type)
+            rows.append(part._replace(depth=3))
+    return profile_of(*rows, timed=False).html(device="H100")
+
+
+def test_the_unfolded_chart_keeps_parts_that_are_narrow_but_many(visit):
+    page = visit(deep())
+    page.uncheck("#fold")
+    widths = page.locator('#icicle [title*="(SelfAttention)"]').evaluate_all(
+        "boxes => boxes.map(box => box.getBoundingClientRect().width / box.parentNode.clientWidth)"
+    )
+    assert len(widths) == 80 and sum(widths) == pytest.approx(1024 / 5128, abs=0.005)
+
+
+def test_folding_keeps_the_zoom_and_the_legend_follows_it(visit):
+    p = samples.saved()
+    page = visit(p.html())
+    page.uncheck("#fold")
+    box(page, "blocks.3.mlp").click()
+    linears = (p.flops("blocks.3.mlp.0") + p.flops("blocks.3.mlp.2")) / p.flops("blocks.3.mlp")
+    for name in ("blocks.0-1,3.mlp ×3", "blocks.3.mlp"):
+        page.click("#fold")
+        assert share(page, name) > 0.99
+        assert page.locator("#legend li").all_inner_texts()[:2] == [
+            f"Within {name}:",
+            f"Linear {linears:.1%}",
+        ]
+
+
+def test_search_finds_folded_names_and_words_of_types(visit):
+    page = visit(deep())
+    for query in ("layers.0-79.mlp", "*0-79.mlp", "layers.0-79.mlp x80"):
+        page.fill("#search", query)
+        assert {name: line["flops"] for name, line in lines(page).items()} == {
+            "layers.0-79.mlp ×80": 80 * 4096
+        }
+    page.fill("#search", "attention")
+    assert list(lines(page))[:2] == ["layers.0.attn", "layers.0.post_attention"]
+    assert page.inner_text("#found").startswith("160 modules by name or type: 82.56 K")
+    page.click("#other-matches")
+    assert list(lines(page)) == [f"layers.{n}.attn" for n in range(80)]
+
+
+def test_every_module_behind_a_dot_can_be_listed(visit):
+    page = visit(deep())
+    page.uncheck("#fold")
+    page.locator("#roofline circle").last.focus()
+    page.click("#behind summary")
+    assert page.locator("#behind li").all_inner_texts() == [f"layers.{n}.mlp" for n in range(80)]
+
+
+def test_the_chosen_measure_is_on_the_screen(visit):
+    p = replace(samples.saved(), timing=benchmarked()[0].timing)
+    page = visit(p.html(device="H100"))
+    for measure in ("seconds", "params", "memory"):
+        page.select_option("#metric", measure)
+        frame = page.locator(".scroll").first.bounding_box()
+        for cell in (f"#modules td[data-key={measure}]", "#modules td.share"):
+            place = page.locator(cell).first.bounding_box()
+            assert place["x"] + place["width"] <= frame["x"] + frame["width"] + 1

@@ -78,7 +78,7 @@ def test_a_short_total_is_flagged_under_its_models_name(tmp_path, suffix):
     listing = patchprof.table({"whole": linear(8), "partial": samples.hostile()})
     listing.save(path := tmp_path / f"t{suffix}")
     shown = [line for line in path.read_text().splitlines() if not line.startswith("%")]
-    assert any("partial" in line and "totals are short" in line for line in shown)
+    assert any("partial" in line and "totals are too low" in line for line in shown)
 
 
 def test_bad_input():

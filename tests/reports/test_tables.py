@@ -67,7 +67,7 @@ def test_latex_has_no_bare_special_character():
 
 
 def test_a_table_says_what_it_lacks():
-    assert "totals are short" in samples.hostile().table()
+    assert "totals are too low" in samples.hostile().table()
 
 
 @pytest.mark.parametrize(

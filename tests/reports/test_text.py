@@ -9,9 +9,10 @@ import samples
 import torch
 from helpers import Custom, batch, run, square
 from samples import Transformer, step
-from synthetic import benchmarked, profile_of, row, scoped, summarized
+from synthetic import attending, benchmarked, linear, profile_of, row, scoped, summarized
 from torch import nn
 
+import patchprof
 from patchprof.results.records import Operator, Work
 
 
@@ -29,7 +30,13 @@ def test_48_blocks_fit_one_screen():
     report = str(step(Transformer(48), memory=True))
     assert_one_screen(report)
     assert "blocks.0-47 x48" in tree_of(report)
-    for part in ("forward", "backward", "optimizer", 'convention: "all"', "Uncounted: nothing"):
+    for part in (
+        "forward",
+        "backward",
+        "optimizer",
+        "FLOPs count all operators",
+        "Uncounted: nothing",
+    ):
         assert part in report
 
 
@@ -56,7 +63,13 @@ def test_a_model_with_nothing_to_fold_still_fits_and_says_what_is_hidden():
 
 def test_options():
     p = samples.saved()
-    assert tree_of(p.report(depth=1)) == ["(model)", "embed", "head", "blocks", "(outside)"]
+    assert tree_of(p.report(depth=1)) == [
+        "(model)",
+        "embed",
+        "head",
+        "blocks",
+        "(outside any module)",
+    ]
     assert tree_of(p.report(depth=1, sort="flops"))[1:4] == ["blocks", "head", "embed"]
     assert {"blocks.0", "blocks.1"} <= set(tree_of(p.report(depth=2, fold=False)))
     assert "qkv" in p.report(match="*.qkv") and "mlp" not in p.report(match="*.qkv")
@@ -136,7 +149,7 @@ def test_only_a_module_that_did_not_run_has_no_calls():
 
 def test_time_outside_the_model_has_a_row():
     p = profile_of(row("", 3.0), row("(outside)", 1.0, type="", role="outside"))
-    assert line_of(str(p), "(outside)").endswith("25.0%")
+    assert line_of(str(p), "(outside").endswith("25.0%")
 
 
 def test_a_summary_shows_shapes():
@@ -171,7 +184,7 @@ def test_a_benchmark_says_where_time_is_lost():
     assert_one_screen(report)
     assert re.search(r"666.7 MFLOP/s +33.33 MB/s", line_of(report, "layer"))
     assert re.search(r"5 ms +52.6% +200 KFLOP/s +200 MB/s", line_of(report, "relu"))
-    lost = report.partition("furthest above the roofline")[2]
+    lost = report.partition("furthest from its roofline time")[2]
     assert re.search(r"act +6 ms +1 ms +5 ms +52.6%\nlayer +3 ms +2 ms +1 ms", lost)
     assert "roofline" not in p.report(device="H100")  # the times are a CPU's
 
@@ -191,3 +204,22 @@ def test_uncounted_work_shows_its_place_and_the_rule_to_paste_on_one_line():
     report = str(profile_of(row("", 1.0), row("mixer", 1.0, scan), operators=operators))
     assert "scan x2: it has no rule (in mixer)" in report and advice in report
     assert ".rst" not in report
+
+
+def test_long_names_keep_their_indent():
+    names = [f"a_module_with_a_name_that_is_far_too_long_for_its_column_{c}" for c in "abcdefgh"]
+    rows = [row("", 1.0, linear(8))]
+    for depth in range(1, 9):
+        rows.append(row(".".join(names[:depth]), 1.0, linear(8))._replace(depth=depth))
+    lines = profile_of(*rows).report(depth=9).partition("(model)")[2].splitlines()[1:9]
+    assert [len(line) - len(line.lstrip()) for line in lines] == list(range(2, 18, 2))
+    assert [line.split()[0][-1] for line in lines] == list("abcdefgh")
+
+
+@pytest.mark.parametrize("masked, bound", [(0, "compute"), (500, "memory")])
+def test_every_grouping_gives_the_estimates_verdict(masked, bound):
+    p, peaks = attending(masked), patchprof.Peaks(1, 1)
+    assert {line["bound"] for line in p.roofline(peaks)} == {bound}
+    for by in ("module", "type", "operator"):
+        assert p.table("csv", by=by, device=peaks, columns=["bound"]).endswith(f",{bound}\n")
+    assert f"{bound}-bound" in p.report(device=peaks)

@@ -140,7 +140,7 @@ def test_a_borrowed_curve_is_named_and_widens_the_range():
     assert relative.low <= own.low < own.seconds == relative.seconds < own.high < relative.high
     assert "matmul from the H100 SXM" in header(p, "H800")
     assert " from the " not in header(p, "H100")
-    assert "round shares" in header(p, "MI300X")
+    assert "typical efficiencies" in header(p, "MI300X")
 
 
 @pytest.mark.parametrize("name", [name for name in DEVICES if not name.startswith("MI")])
@@ -212,7 +212,7 @@ def test_a_type_that_a_gpu_lacks_follows_its_16_bit_curve_and_is_named():
     narrow = profile(work("linear", 10**12, precision="fp4"), asked=Setup(quantize="fp4"))
     wide = profile(work("linear", 10**12))
     assert narrow.estimated_seconds("H100") == wide.estimated_seconds("H100")
-    said = "No quicker rate is known for fp4"
+    said = "No fp4 peak is known"
     assert said in header(narrow, "H100") and said not in header(narrow, "B200")
 
 
@@ -237,7 +237,7 @@ def test_no_kernel_passes_the_peak_rate_and_one_that_passes_the_bandwidth_is_exp
 
 def test_a_report_says_why_it_has_no_likely_time():
     p = profile(work("linear", 50), work("c10d::all_reduce", moved=10, group_size=2))
-    assert "only this bound: the links" in header(p, gpu(link=None))
+    assert "only this lower bound: the links" in header(p, gpu(link=None))
 
 
 def test_a_file_of_peaks_is_no_device_name():

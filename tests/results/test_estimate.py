@@ -30,16 +30,14 @@ def test_each_kind_of_kernel_has_its_efficiency_and_masked_pairs_take_no_time():
     p = profile(work("linear", 700), work("attend", 400, masked_macs=150), work("add", moved=80))
     assert p.estimated_seconds(GPU) == pytest.approx(14 / 0.7 + 5 / 0.5 + 8 / 0.8)
     assert p.estimated_seconds(GPU, **IDEAL) == p.roofline(GPU)[0]["least_seconds"] == 27
-    assert "at least 27 s, 70% in arithmetic and 30% in memory traffic; likely 40 s" in header(
-        p, GPU
-    )
+    assert "at least 27 s, compute-bound for 70% of that; likely 40 s" in header(p, GPU)
     assert (p.mfu(GPU, seconds=44), p.mfu(GPU, seconds=38, skip_masked=True)) == (0.5, 0.5)
     assert "forward 950 " in " ".join(p.report(skip_masked=True).split())
 
 
 def test_a_mask_that_was_not_read_qualifies_the_least_time():
     p = profile(work("attend", 400, unread_masks=1))
-    assert "at least 8 s if no masked pair is skipped" in header(p, GPU)
+    assert "at least 8 s if attention skips no masked position" in header(p, GPU)
 
 
 def test_small_kernels_wait_for_the_host():
@@ -106,8 +104,8 @@ def test_pure_16_bit_training_says_what_mixed_precision_would_need():
     weight = Weight("w", 0, "trainable", (80,), "bfloat16", 80, 80, 160, 0, 160, 320)
     setup = {"task": "train", "precision": "bf16", "optimizer": "adamw"}
     p = profile(weights=[weight], peak_bytes=800, setup=setup)
-    assert "optimizer take 8 bytes a parameter" in header(p, GPU)
-    assert "16 bytes a parameter, 1.25 KiB, which alone does not fit" in header(p, GPU)
+    assert "optimizer take 8 bytes per parameter" in header(p, GPU)
+    assert "16 bytes per parameter, 1.25 KiB, which alone does not fit" in header(p, GPU)
     assert "would need" not in header(replace(p, setup=setup | {"precision": "bf16-mixed"}), GPU)
 
 
@@ -120,8 +118,9 @@ def test_the_header_tells_of_timing_batches_and_devices():
         peak_bytes_by_device={"cpu": 64, "cuda:0": 2**31, "cuda:1": 2**30},
     )
     for said in (
-        "500 ms, the median of 20 runs without the profiler (half took 400 ms to 700 ms);",
-        "8 samples/s; 1.024 K tokens/s; the device is idle for 100 ms (20.0%). The step ran 31",
+        "500 ms, the median of 20 runs without the profiler (interquartile range 400 ms to 700 ms);",
+        "8 samples/s; 1.024 K tokens/s; the device is idle for 100 ms (20.0%). With warm-up",
+        "the code was run 31 times",
         "the mean of 2 is 20 MACs, with a standard deviation of 10, from 10 to 30",
         "the allocator's own peak 3 GiB. Peak by device: cuda:0 2 GiB, cuda:1 1 GiB.",
     ):

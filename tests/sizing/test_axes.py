@@ -116,7 +116,7 @@ def test_a_saved_pipeline_keeps_its_stages(tmp_path):
     assert loaded.estimated_seconds("H100") == p.estimated_seconds("H100")
     loaded.extras["mine"] = 1
     assert (loaded.layout, loaded.asked) == (p.layout, p.asked)
-    assert "fullest stage, 1 of 2" in " ".join(loaded.report().split())
+    assert "the highest peak, 1 of 2" in " ".join(loaded.report().split())
 
 
 def test_a_users_own_model_is_checkpointed_by_its_blocks_and_has_tokens():

@@ -12,6 +12,12 @@ const phase = () => byId("phase").value;
 const isMemory = (key) => key === "memory" || data.uses.includes(key);
 const hasPhases = (key) => !(key in data.held || key === "memory");
 const phasesIn = (name) => (name === "all" ? Object.values(data.phases) : [data.phases[name]]);
+// The limit that takes more of the roofline's time, as in the header. `get` reads a figure by its key.
+function boundOf(get) {
+  if (!data.peaks) return "";
+  const compute = get("compute_bound_seconds"), memory = get("memory_bound_seconds");
+  return compute || memory ? (compute >= memory ? "compute" : "memory") : "";
+}
 
 class Tree {
   constructor({name, parent, paramsWithTied, nodeOf}) {
@@ -88,10 +94,13 @@ class Tree {
     return sum(phasesIn(phase()).flatMap(({within}) => this.members[node].map((row) => within[row][key])));
   }
 
-  // Own figures by type of layer, which add up to the whole.
-  byKind(key, inPhase = phase()) {
-    const sums = new Map(), {own} = this.figures(key, inPhase);
-    this.kinds.forEach((kind, node) => sums.set(kind, (sums.get(kind) || 0) + own[node]));
+  // Own figures by type of layer, which add up to the whole of these nodes and all under them.
+  byKind(key, inPhase = phase(), tops = this.roots) {
+    const sums = new Map(), {own} = this.figures(key, inPhase), nodes = [...tops];
+    for (const node of nodes) {
+      sums.set(this.kinds[node], (sums.get(this.kinds[node]) || 0) + own[node]);
+      for (const child of this.below[node]) nodes.push(child);
+    }
     return sums;
   }
 }

@@ -1,21 +1,24 @@
 // A sortable table. A line is {name, get(key)}; on a narrow screen only its name and one measure show.
 const COLUMNS = {
   ...MEASURES,
-  ...Object.fromEntries(["type", "inputs", "outputs"].map((key) => [key, {title: key, isText: true}])),
+  ...Object.fromEntries(["type", "inputs", "outputs", "bound"].map((key) => [key, {title: key, isText: true}])),
   modules: {title: "modules", show: grouped},
   calls: {title: "calls", show: grouped},
   achieved: {title: "achieved", show: rate("FLOP"), of: "flops"},
   bandwidth: {title: "bandwidth", show: rate("B"), of: "bytes_moved"},
 };
 const SPEEDS = data.isBenchmark ? ["achieved", "bandwidth"] : [];
+const DROPPED_FIRST = ["calls", "buffers", "bandwidth", "macs", "achieved"];
 
 class Grid {
   constructor(id, draw) {
     Object.assign(this, {table: byId(id), draw, sortKey: null, direction: -1});
+    addEventListener("resize", () => this.fit());
   }
 
   value(line, key) {
     if (key === "name") return line.name;
+    if (key === "bound") return boundOf(line.get);
     const {of} = COLUMNS[key];
     if (!of) return line.get(key);
     return line.get(of) && line.get("seconds") && line.isRated?.() !== false ? line.get(of) / line.get("seconds") : null;
@@ -41,7 +44,7 @@ class Grid {
     const head = element("tr", this.table.tHead);
     for (const key of ["name", ...keys]) {
       const isText = key === "name" || COLUMNS[key].isText;
-      const cell = element("th", head, "", {class: this.classOf(key), scope: "col"});
+      const cell = element("th", head, "", {class: this.classOf(key), scope: "col", "data-key": key});
       const isSorted = key === (this.sortKey || usualKey), direction = this.sortKey ? this.direction : -1;
       if (isSorted) cell.setAttribute("aria-sort", direction > 0 ? "ascending" : "descending");
       element("button", cell, key === "name" ? nameTitle : COLUMNS[key].title, {value: key}).onclick = () => {
@@ -65,9 +68,8 @@ class Grid {
     for (const line of lines) {
       const row = element("tr", body), first = element("td", row, "", {class: this.classOf("name"), title: line.name});
       drawName(first, line);
-      if (line.get("uncounted")) element("span", first, " (short: uncounted work)", {class: "warning"});
-      const texts = this.keys.filter((key) => COLUMNS[key].isText).map((key) => line.get(key));
-      element("small", first, [texts[0], texts.slice(1).filter(Boolean).join(" \u2192 ")].filter(Boolean).join(" \u00b7 "), {class: "narrow quiet"});
+      if (line.get("uncounted")) element("span", first, " (too low: has uncounted operators)", {class: "warning"});
+      element("small", first, this.caption(line), {class: "narrow quiet"});
       for (const key of this.keys) {
         const value = this.value(line, key), text = value == null ? "" : (COLUMNS[key].show || String)(value);
         element("td", row, text, {class: this.classOf(key), title: value ?? "", "data-key": key});
@@ -75,5 +77,24 @@ class Grid {
         if (key === this.main) element("td", row, share, {class: "share", style: "--share:" + share});
       }
     }
+    this.fit();
+  }
+
+  // The columns of text, for under the name when there is no room for them.
+  caption(line) {
+    const [type, inputs, outputs, bound] = ["type", "inputs", "outputs", "bound"].map((key) => this.keys.includes(key) && this.value(line, key));
+    return [type, [inputs, outputs].filter(Boolean).join(" \u2192 "), bound && `${bound}-bound`].filter(Boolean).join(" \u00b7 ");
+  }
+
+  // Columns give way until the table fits, so that the chosen measure is never off the screen.
+  fit() {
+    const {table, keys, main} = this, overflows = () => table.offsetWidth > table.parentElement.clientWidth;
+    const drop = (key) => table.querySelectorAll(`[data-key="${key}"]`).forEach((cell) => cell.classList.add("dropped"));
+    for (const cell of table.querySelectorAll(".dropped")) cell.classList.remove("dropped");
+    table.classList.remove("compact");
+    if (!overflows()) return;
+    table.classList.add("compact");
+    keys.filter((key) => COLUMNS[key].isText).forEach(drop);
+    for (const key of new Set([...DROPPED_FIRST, ...keys])) if (key !== main && key !== this.sortKey && overflows()) drop(key);
   }
 }

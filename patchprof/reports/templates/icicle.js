@@ -1,5 +1,7 @@
 {
   const chart = byId("icicle"), ROW_HEIGHT = 26, MOST_LEVELS = 12, NARROWEST = 0.003, COLORS = 8;
+  const MAIN_PART = 0.1, LEAST_PART = 0.01; // of a parent
+  let zoomedRow; // the module that a zoom stays on, when folding changes the nodes
   let tree, top, zoomed, pointedAt, boxes, figures, chartWidth;
 
   // The types that matter most by any measure get the colours, so that no control changes one.
@@ -12,6 +14,7 @@
   }
   const colored = [...importance.keys()].sort((a, b) => importance.get(b) - importance.get(a)).slice(0, COLORS);
   const colorOf = (kind) => (colored.includes(kind) ? `var(--type${colored.indexOf(kind)})` : "var(--other)");
+  const largestFirst = (sums) => [...sums].sort((a, b) => b[1] - a[1]);
 
   // A box is a node, or a part of one: its "own" figure, or its children that are too "narrow" to draw.
   function valueOf({node, part, narrow}) {
@@ -23,29 +26,35 @@
   function describe(box) {
     const {node, part, narrow} = box, {show, title} = MEASURES[measure()];
     let name = tree.fullName(node) + (tree.type(node) ? ` (${tree.type(node)})` : "");
-    if (part) name = part === "own" ? `Own part of ${name}` : `${plural(narrow.length, "narrow part")} of ${name}`;
+    if (part) name = part === "own" ? `Only ${name} itself` : `${plural(narrow.length, "small part")} of ${name}`;
     return `${name}: ${show(valueOf(box))}, ${percent(valueOf(box), valueOf({node: ALL}))} of ${title}`;
   }
 
   function place(box, level) {
     const {node, part, narrow, left, width} = box, isLeaf = part ? part === "own" : !tree.children(node).length;
-    const name = part ? (part === "own" ? "(own)" : `${narrow.length} more`) : node === zoomed ? tree.fullName(node) : tree.label(node);
+    const name = part ? (part === "own" ? "(self)" : `${narrow.length} more`) : node === zoomed ? tree.fullName(node) : tree.label(node);
     const made = element("button", chart, width * chartWidth > 24 ? name : "", {title: describe(box), "aria-label": describe(box), tabindex: -1});
     made.style.cssText = `top:${level * ROW_HEIGHT}px;left:${100 * left}%;width:${100 * width}%`;
     if (isLeaf && node !== ALL) made.style.background = colorOf(tree.kinds[node]);
+    if (narrow) made.style.background = colorOf(largestFirst(tree.byKind(measure(), phase(), narrow))[0][0]);
+    made.classList.toggle("thin", width * chartWidth < 2);
     Object.assign(made, {box, level});
     if (!part) boxes.set(node, made);
   }
 
   function boxesUnder({node, part, left, width}) {
     const children = part ? [] : tree.children(node).filter((child) => valueOf({node: child}));
-    if (part || !tree.children(node).length) return [];
+    if (part || !tree.children(node).length || !valueOf({node})) return [];
     // Parallel threads can make the children's time the larger.
     const scale = width / Math.max(valueOf({node}), sum(children.map((child) => valueOf({node: child}))));
-    const isWide = (box) => valueOf(box) * scale >= NARROWEST;
-    const narrow = children.filter((child) => !isWide({node: child}));
+    // However narrow, a main part of its parent has a box: eighty slivers can be a fifth of the model.
+    const isDrawn = (box) => {
+      const share = box.part ? LEAST_PART : width >= NARROWEST ? MAIN_PART : Infinity;
+      return valueOf(box) * scale >= Math.min(NARROWEST, share * width);
+    };
+    const narrow = children.filter((child) => !isDrawn({node: child}));
     const parts = [{node, part: "narrow", narrow}, ...(node === ALL ? [] : [{node, part: "own"}])];
-    return [...children.map((child) => ({node: child})), ...parts].filter(isWide).map((box) => {
+    return [...children.map((child) => ({node: child})), ...parts].filter(isDrawn).map((box) => {
       left += valueOf(box) * scale;
       return {...box, left: left - valueOf(box) * scale, width: valueOf(box) * scale};
     });
@@ -60,10 +69,11 @@
   }
 
   function drawLegend() {
-    const sums = tree.byKind(measure()), whole = valueOf({node: ALL});
-    const entries = colored.map((kind) => [kind, sums.get(kind), colorOf(kind)]).sort((a, b) => b[1] - a[1]);
+    const sums = tree.byKind(measure(), phase(), zoomed === ALL ? tree.roots : [zoomed]), whole = sum([...sums.values()]);
+    const entries = largestFirst(sums).filter(([kind]) => colored.includes(kind)).map(([kind, value]) => [kind, value, colorOf(kind)]);
     const others = sum([...sums].map(([kind, value]) => (colored.includes(kind) ? 0 : value)));
     byId("legend").replaceChildren();
+    if (zoomed !== top) element("li", byId("legend"), `Within ${tree.fullName(zoomed)}:`, {class: "scope"});
     for (const [kind, value, color] of [...entries, ["other types", others, colorOf(null)]]) {
       if (value > whole / 2000) element("li", byId("legend"), `${kind} ${percent(value, whole)}`, {style: `--color:${color}`});
     }
@@ -77,8 +87,9 @@
   function draw() {
     if (tree !== currentTree()) {
       tree = currentTree();
-      top = zoomed = tree.roots.length === 1 ? 0 : ALL;
-      pointedAt = {node: top};
+      top = tree.roots.length === 1 ? 0 : ALL;
+      zoomed = zoomedRow === undefined ? top : tree.nodeOf[zoomedRow];
+      pointedAt = {node: zoomed};
     }
     figures = tree.figures(measure());
     chartWidth = chart.clientWidth;
@@ -99,6 +110,7 @@
   function zoom(node) {
     const hadFocus = chart.closest("section").contains(document.activeElement);
     zoomed = node;
+    zoomedRow = node === top ? undefined : tree.members[node][0];
     pointedAt = {node};
     draw();
     if (hadFocus) boxes.get(node).focus({preventScroll: true});

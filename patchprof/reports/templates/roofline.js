@@ -7,7 +7,7 @@
 
   // Each node's own work. Without a time, it sits on the roof. With neither, its height is its FLOPs.
   function pointsOf(tree) {
-    const [flops, moved, seconds] = ["flops", "bytes_moved", "seconds"].map((key) => tree.figures(key).own);
+    const [flops, moved, seconds] = ["roofline_flops", "bytes_moved", "seconds"].map((key) => tree.figures(key).own);
     const hasOwnTime = tree.ownTimeTest();
     const points = [], left = {"no arithmetic": 0, "no bytes moved": 0, "no time of their own": 0};
     for (const node of tree.nodes.filter((node) => flops[node] || moved[node])) {
@@ -18,8 +18,8 @@
       }
       // A merged profile has the work of all its ranks, and the roof is that of one.
       const x = flops[node] / moved[node], y = data.timedOn ? flops[node] / data.ranks / seconds[node] : peak ? roof(x) : flops[node];
-      const name = tree.fullName(node) + (tree.children(node).length ? " (own work)" : "");
-      const bound = !peak ? "" : x < peak / bandwidth ? "memory" : "compute";
+      const name = tree.fullName(node) + (tree.children(node).length ? " (self)" : "");
+      const bound = boundOf((key) => tree.figures(key).own[node]);
       points.push({name, x, y, bound, flops: flops[node], count: tree.count(node)});
     }
     const omitted = Object.entries(left).filter(([, count]) => count).map(([why, count]) => `${plural(count, "module")} with ${why}`);
@@ -42,7 +42,7 @@
 
   function describe({names, count, flops, x, y, bound}) {
     const others = names.length > MOST_NAMED ? ` and ${names.length - MOST_NAMED} more` : "";
-    const figures = [`${amount(flops)} FLOPs`, `${amount(x)} a byte`, data.timedOn && rate("FLOP")(y), bound && `${bound}-bound`];
+    const figures = [`${amount(flops)} FLOPs`, `${amount(x)} FLOPs per byte`, data.timedOn && rate("FLOP")(y), bound && `${bound}-bound`];
     return `${plural(count, "module")}: ${names.slice(0, MOST_NAMED).join(", ")}${others}. ${figures.filter(Boolean).join(", ")}.`;
   }
 
@@ -66,7 +66,7 @@
       element("text", plot, amount(tick), {x: LEFT - 6, y: y.at(tick) + 4, "text-anchor": "end"});
     }
     const height = data.timedOn ? `FLOP/s measured on ${data.timedOn}` : peak ? "FLOP/s attainable" : "FLOPs";
-    element("text", plot, "FLOPs a byte moved", {x: (LEFT + right) / 2, y: HEIGHT - 6, "text-anchor": "middle"});
+    element("text", plot, "arithmetic intensity (FLOPs per byte)", {x: (LEFT + right) / 2, y: HEIGHT - 6, "text-anchor": "middle"});
     element("text", plot, height, {transform: `translate(10 ${(TOP + BOTTOM) / 2}) rotate(-90)`, "text-anchor": "middle"});
     if (peak) {
       const corners = [x.ticks[0], peak / bandwidth, x.ticks.at(-1)];
@@ -81,7 +81,7 @@
       const place = {cx: x.at(dot.x), cy: y.at(dot.y), r: 4 + 8 * Math.sqrt(dot.flops / most)};
       const circle = element("circle", plot, "", {...place, class: dot.bound, role: "img", tabindex: index ? -1 : 0});
       element("title", circle, describe(dot));
-      return circle;
+      return Object.assign(circle, {names: dot.names});
     });
   }
 
@@ -92,14 +92,20 @@
     circles = points.length ? drawDots(points) : [];
     if (!points.length) element("text", plot, "There is nothing to plot.", {x: LEFT, y: 40});
     byId("dot").textContent = points.length ? "Choose a dot with a click, a touch, or Tab and the arrow keys." : "";
+    byId("behind").hidden = true;
     byId("plotted").textContent =
-      `The dots stand for the own work of ${plural(sum(points.map((point) => point.count)), "module")}; larger ones have more FLOPs.` +
+      `The dots stand for ${plural(sum(points.map((point) => point.count)), "module")}, each without its children; larger ones have more FLOPs.` +
       (omitted.length ? ` Not drawn: ${omitted.join(", ")}.` : "");
   }
 
   function choose(circle) {
     for (const other of circles) other.classList.toggle("chosen", other === circle);
     byId("dot").textContent = circle.textContent;
+    const [summary, list] = byId("behind").children;
+    byId("behind").hidden = circle.names.length <= MOST_NAMED;
+    summary.textContent = "List them all";
+    list.replaceChildren();
+    for (const name of circle.names) element("li", list, name);
   }
 
   // The nearest centre is taken, since a finger is wider than a dot and dots overlap.

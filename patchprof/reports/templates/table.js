@@ -2,12 +2,12 @@
   const PAGE = 100; // lines are drawn a page at a time, so that a huge model opens at once
   const FIRST_SCREEN = 16;
   const HINTS = {
-    tree: "Each line includes its children. Sorting orders siblings; Leaves ranks all layers.",
-    leaves: "Every layer, and what a parent does itself, so the lines add up to the whole.",
-    types: "Each type's own work, so the lines add up to the whole.",
+    tree: "Each row includes its children. Sorting orders siblings; Leaves ranks all layers.",
+    leaves: "Every single layer, never folded. A (self) row is a parent without its children, so the rows add up to the total.",
+    types: "Each type without its children, so the rows add up to the total.",
   };
   const grid = new Grid("modules", draw), opened = new Map(), untimed = new Set(data.untimed);
-  let view = "tree", limit = PAGE, prefersTypes = false, drawnMeasure = measure();
+  let view = "tree", limit = PAGE, prefersOther = false, drawnMeasure = measure();
 
   function lineOf(tree, node, part = "total") {
     const rows = tree.members[node], isOwn = part === "own" && tree.children(node).length > 0;
@@ -19,7 +19,7 @@
       if (part === "own") return tree.figures(key).own[node];
       return key === "params" ? tree.paramsWithTied[node] : tree.within(node, key) ?? tree.figures(key).total[node];
     }
-    return {node, get, name: tree.fullName(node) + (isOwn ? " (own)" : ""), isRated: () => !isOwn || tree.ownTimeTest()(node)};
+    return {node, get, name: tree.fullName(node) + (isOwn ? " (self)" : ""), isRated: () => !isOwn || tree.ownTimeTest()(node)};
   }
 
   // The costliest branches start open, until the first screen is full.
@@ -82,27 +82,46 @@
     return (text) => text.toLowerCase().includes(query.toLowerCase()) || glob?.test(text);
   }
 
-  // Names come first, or "conv2" would find every Conv2d. The matches by type are a click away.
+  // "attention" is a word of LlamaAttention, but "conv2" is none of Conv2d.
+  function hasWord(type, query) {
+    const at = type.toLowerCase().indexOf(query.toLowerCase());
+    return at >= 0 && !/[a-z]/.test(type[at + query.length] || "");
+  }
+
+  // The usual matches are names and whole words of types. All the matches by type are a click away.
+  function matches(query) {
+    const fits = matcher(query), where = (tree, test) => ({tree, nodes: tree.nodes.filter(test)});
+    const byType = {by: "type", ...where(modules, (row) => fits(data.type[row]))};
+    const byName = {by: "name", ...where(modules, (row) => fits(modules.name[row]))};
+    if (!byName.nodes.length) {
+      const fitsFolded = matcher(query.replace(/ x(?=\d)/, " \u00d7"));
+      const shown = (node) => [folded.name[node], folded.fullName(node), folded.label(node)];
+      return [byType.nodes.length ? byType : {by: "name", ...where(folded, (node) => shown(node).some(fitsFolded))}];
+    }
+    const byEither = {by: "name or type", ...where(modules, (row) => fits(modules.name[row]) || hasWord(data.type[row], query))};
+    const usual = byEither.nodes.length > byName.nodes.length ? byEither : byName;
+    if (String(byType.nodes) === String(usual.nodes)) return usual === byEither ? [byType, byName] : [byName];
+    return byType.nodes.length ? [usual, byType] : [usual];
+  }
+
   function search(query) {
-    const fits = matcher(query);
-    const found = {name: modules.nodes.filter((row) => fits(modules.name[row])), type: modules.nodes.filter((row) => fits(data.type[row]))};
-    const [by, other] = found.type.length && (prefersTypes || !found.name.length) ? ["type", "name"] : ["name", "type"];
-    const isInside = modules.nodes.map(() => false), matched = new Set(found[by]);
-    for (const row of modules.nodes) isInside[row] = matched.has(modules.parent[row]) || Boolean(isInside[modules.parent[row]]);
-    const {total, whole} = modules.figures(measure()), {show, title} = MEASURES[measure()];
-    const together = sum(found[by].map((row) => (isInside[row] ? 0 : total[row])));
-    byId("found").textContent = matched.size
-      ? `${plural(matched.size, "module")} by ${by}: ${show(together)}, ${percent(together, whole)} of ${title}.`
+    const choices = matches(query), [{by, tree, nodes}, other] = prefersOther ? choices.reverse() : choices;
+    const isInside = tree.nodes.map(() => false), matched = new Set(nodes);
+    for (const node of tree.nodes) isInside[node] = matched.has(tree.parent[node]) || Boolean(isInside[tree.parent[node]]);
+    const {total, whole} = tree.figures(measure()), {show, title} = MEASURES[measure()];
+    const together = sum(nodes.map((node) => (isInside[node] ? 0 : total[node])));
+    byId("found").textContent = nodes.length
+      ? `${plural(sum(nodes.map((node) => tree.count(node))), "module")} by ${by}: ${show(together)}, ${percent(together, whole)} of ${title}.`
       : "No name or type matches.";
-    Object.assign(byId("other-matches"), {hidden: !found[other].length, textContent: `Show ${found[other].length} by ${other}`});
-    return found[by].map((row) => lineOf(modules, row));
+    if (other) Object.assign(byId("other-matches"), {hidden: false, textContent: `Show ${other.nodes.length} by ${other.by}`});
+    return nodes.map((node) => lineOf(tree, node));
   }
 
   function columnKeys(isTypes) {
     const first = isTypes ? ["modules"] : ["type"], shapes = isTypes ? [] : Object.keys(data.shapes);
     if (isMemory(measure())) return [...first, ...(data.isSummary ? shapes : shapes.slice(-1)), ...data.uses, "memory"];
     const times = data.timed ? ["seconds", ...SPEEDS] : [];
-    return [...new Set([...first, ...(data.isSummary ? shapes : []), "calls", "params", "macs", "flops", ...times, measure()])];
+    return [...new Set([...first, ...(data.isSummary ? shapes : []), "calls", "params", "macs", "flops", ...times, measure(), ...(data.peaks ? ["bound"] : [])])];
   }
 
   function drawBranch(cell, {node, depth}) {
@@ -123,7 +142,7 @@
     grid.setColumns(shown === "types" ? "type" : "module", columnKeys(shown === "types"), measure(), usualKey);
     byId("found").textContent = HINTS[view];
     byId("other-matches").hidden = true;
-    const list = {found: () => search(query), leaves: () => leafLines(tree), types: typeLines}[shown];
+    const list = {found: () => search(query), leaves: () => leafLines(modules), types: typeLines}[shown];
     const lines = list ? grid.sorted(list(), usualKey) : treeLines(tree);
     grid.fill(lines.slice(0, limit), tree.figures(measure()).whole, list ? undefined : drawBranch);
     Object.assign(byId("more"), {hidden: lines.length <= limit, textContent: `Show more (${lines.length - limit} left)`});
@@ -142,11 +161,11 @@
     startOver();
   });
   byId("search").addEventListener("input", () => {
-    prefersTypes = false;
+    prefersOther = false;
     startOver();
   });
   byId("other-matches").addEventListener("click", () => {
-    prefersTypes = !prefersTypes;
+    prefersOther = !prefersOther;
     startOver();
   });
   byId("more").addEventListener("click", () => {

@@ -1,4 +1,4 @@
-"""Models of timm, at the input size in their own settings."""
+"""Models of timm, at the input size in their own settings or the one that is asked for."""
 
 from functools import partial
 
@@ -15,7 +15,13 @@ def find(name: str, request: Request) -> Source:
     timm = require("timm")
     if not timm.is_model(name):
         raise names.unknown("timm model", name, timm.list_models())
-    return Source(partial(timm.create_model, name))
+    options: dict[str, object] = {}
+    settings = timm.models.get_pretrained_cfg(name) if request.sides else None
+    if request.sides and settings and settings.fixed_input_size:
+        # A ViT is built for one size. Some take only a square's side.
+        height, width = request.sides
+        options["img_size"] = height if height == width else (height, width)
+    return Source(partial(timm.create_model, name, **options))
 
 
 class Timm(Family):
