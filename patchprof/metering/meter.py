@@ -46,7 +46,7 @@ class Meter(Guarded):
     Args:
         model: the model that the steps run.
         device: a device's name or its `Peaks`, for MFU. The default is the one in use.
-        skip_masked: leave out the pairs that attention's masks hide.
+        skip_masked: leave out attention's masked positions, as a causal kernel does.
     """
 
     def __init__(
@@ -98,16 +98,16 @@ class Meter(Guarded):
 
     @property
     def profile(self) -> Profile | None:
-        """That of the latest step that was counted."""
+        """The `Profile` of the latest step that was counted."""
         return self._counts.latest
 
     @property
     def peak(self) -> Peak | None:
-        """What the MFU is a share of: its ``flops`` a second, and its ``name``."""
+        """The peak that the MFU is a share of: ``flops`` per second, and its ``name``."""
         return self._counts.peak
 
     def metrics(self) -> dict[str, float]:
-        """The run's totals and the latest steps' rates, ready for a logger. Nothing waits."""
+        """The run's totals and the latest steps' rates, for a logger. It never syncs the GPU."""
         return self._metrics() or {}
 
     def state_dict(self) -> dict[str, float]:

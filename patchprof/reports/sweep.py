@@ -17,7 +17,8 @@ from .listing import Listing
 from .remarks import notes, shortfall
 
 _AXES = {"seq": "sequence length", "image": "image size", "batch": "batch size"}
-_CHARTED = ("flops", "peak_bytes", "kv_cache_bytes", "seconds", "estimated_seconds")
+_PEAKS = ("peak_bytes", "prefill_peak_bytes")
+_CHARTED = ("flops", *_PEAKS, "kv_cache_bytes", "seconds", "estimated_seconds")
 _COLUMNS = {
     "batch": Column("batch", str),
     "seq": Column("seq", str),
@@ -96,7 +97,7 @@ def with_chart(
     for key in (key for key in _CHARTED if key in table.columns):
         readings = {name: _readings(found, axis, key) for name, found in series.items()}
         if any(readings.values()):
-            limit = peaks.memory if peaks and key == "peak_bytes" else None
+            limit = peaks.memory if peaks and key in _PEAKS else None
             panels.append(line_chart.panel(table.columns[key], _AXES[axis], readings, limit))
     if models > 1:
         table = replace(table, heading=f"The cost of {models} models, by {_AXES[axis]}.")

@@ -352,7 +352,7 @@ def test_the_table_of_models_has_one_unit_a_column_and_sorts(visit):
         ("score", "small large middle"),
         ("score", "large small middle"),
     ):
-        page.get_by_role("button", name=title, exact=True).click()
+        page.click(f"#listing th :text-is('{title}')")
         assert column(page, "model") == order.split()
 
 

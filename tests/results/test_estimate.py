@@ -118,7 +118,8 @@ def test_the_header_tells_of_timing_batches_and_devices():
         peak_bytes_by_device={"cpu": 64, "cuda:0": 2**31, "cuda:1": 2**30},
     )
     for said in (
-        "500 ms, the median of 20 runs without the profiler (interquartile range 400 ms to 700 ms);",
+        "500 ms, the median of 20 runs without the profiler",
+        "(interquartile range 400 ms to 700 ms);",
         "8 samples/s; 1.024 K tokens/s; the device is idle for 100 ms (20.0%). With warm-up",
         "the code was run 31 times",
         "the mean of 2 is 20 MACs, with a standard deviation of 10, from 10 to 30",

@@ -1,14 +1,15 @@
 // A sortable table. A line is {name, get(key)}; on a narrow screen only its name and one measure show.
 const COLUMNS = {
   ...MEASURES,
-  ...Object.fromEntries(["type", "inputs", "outputs", "bound"].map((key) => [key, {title: key, isText: true}])),
+  ...Object.fromEntries(["type", "inputs", "outputs"].map((key) => [key, {title: key, isText: true}])),
+  bound: {title: "bound (est.)", isText: true},
   modules: {title: "modules", show: grouped},
   calls: {title: "calls", show: grouped},
   achieved: {title: "achieved", show: rate("FLOP"), of: "flops"},
   bandwidth: {title: "bandwidth", show: rate("B"), of: "bytes_moved"},
 };
 const SPEEDS = data.isBenchmark ? ["achieved", "bandwidth"] : [];
-const DROPPED_FIRST = ["calls", "buffers", "bandwidth", "macs", "achieved"];
+const DROPPED_FIRST = ["calls", "buffers", "gradients", "bandwidth", "macs", "achieved"];
 
 class Grid {
   constructor(id, draw) {
