@@ -81,7 +81,19 @@ def devices():
         ' AMD\'s devices the nominal size. "Link" and "Network" are the GB/s that one device can'
         " send inside its host and to other hosts."
     )
-    titles = ["Device", "FP32", "TF32", "16-bit", "FP8", "INT8", "FP4", "GB/s", "MiB", "Link", "Network"]
+    titles = [
+        "Device",
+        "FP32",
+        "TF32",
+        "16-bit",
+        "FP8",
+        "INT8",
+        "FP4",
+        "GB/s",
+        "MiB",
+        "Link",
+        "Network",
+    ]
     lines = (
         (name, d.fp32, d.tf32, d.fp16, d.fp8, d.int8, d.fp4, d.bandwidth, d.memory, *d.host[:2])
         for name, d in DEVICES.items()

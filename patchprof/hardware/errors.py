@@ -1,4 +1,4 @@
-"""How far measured times have fallen from their estimates. ``docs/accuracy.rst`` has the sources."""
+"""How far measured times were from their estimates. ``docs/accuracy.rst`` has the sources."""
 
 import math
 
