@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .. import compat
-from ..rules.tensors import SPARSE, tensors_in
+from ..rules.tensors import PLAIN, SPARSE, tensors_in
 
 
 def parts_of(tensor: Tensor) -> Iterator[Tensor]:
@@ -22,15 +22,20 @@ def parts_of(tensor: Tensor) -> Iterator[Tensor]:
 
 
 def storages_of(tensor: Tensor) -> Iterator[torch.UntypedStorage]:
-    return (storage for _, storage in parts_with_storage(tensor))
+    return (storage for _, storage in parts_in(tensor))
 
 
-def parts_with_storage(tensor: Tensor) -> Iterator[tuple[Tensor, torch.UntypedStorage]]:
-    for part in parts_of(tensor):
-        try:
-            yield part, part.untyped_storage()
-        except (RuntimeError, NotImplementedError):  # opaque, or a view made by a transform
-            continue
+def parts_in(value: object) -> list[tuple[Tensor, torch.UntypedStorage]]:
+    """Each plain tensor behind a value, with its storage. It runs twice for every kernel."""
+    found = []
+    for tensor in (value,) if type(value) is Tensor else tensors_in(value):
+        is_plain = type(tensor) in PLAIN and tensor.layout is torch.strided
+        for part in (tensor,) if is_plain else parts_of(tensor):
+            try:
+                found.append((part, part.untyped_storage()))
+            except (RuntimeError, NotImplementedError):  # opaque, or a view made by a transform
+                continue
+    return found
 
 
 def bytes_of(tensor: Tensor) -> int:

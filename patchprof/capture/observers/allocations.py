@@ -2,15 +2,13 @@
 
 import weakref
 from collections import defaultdict
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ... import compat
-from ...rules.tensors import tensors_in
-from ..storages import parts_with_storage
+from ..storages import parts_in
 from .contents import Contents, Occasion
 from .history import History, Stay
 
@@ -86,18 +84,19 @@ class Allocations:
         self._freed: list[Storage] = []
 
     def see(self, value: object, origin: str) -> list[Storage]:
-        return [self.see_storage(raw, origin, part) for part, raw in _parts_in(value)]
+        return [self.see_storage(raw, origin, part) for part, raw in parts_in(value)]
 
     def known(self, value: object) -> list[Storage]:
         """Those of a value's storages that have been seen already."""
         self.forget_freed()
-        found = (self._storages.get(compat.storage_key(raw)) for _, raw in _parts_in(value))
+        found = (self._storages.get(compat.storage_key(raw)) for _, raw in parts_in(value))
         return [storage for storage in found if storage is not None]
 
     def see_storage(
         self, raw: torch.UntypedStorage, origin: str = UNKNOWN, tensor: Tensor | None = None
     ) -> Storage:
-        self.forget_freed()  # first, since a new storage may have a freed one's key
+        if self._freed:  # first, since a new storage may have a freed one's key
+            self.forget_freed()
         key, size = compat.storage_key(raw), raw.nbytes()
         storage = self._storages.get(key)
         if storage is None:
@@ -131,11 +130,6 @@ class Allocations:
     def close(self) -> None:
         self.forget_freed()
         self._storages.clear()  # and with them the callbacks on the user's tensors
-
-
-def _parts_in(value: object) -> Iterator[tuple[Tensor, torch.UntypedStorage]]:
-    for tensor in tensors_in(value):
-        yield from parts_with_storage(tensor)
 
 
 def _contents_of(tensor: Tensor | None) -> Contents:
