@@ -25,11 +25,16 @@ from .step import Advice, Step
 
 CODE = "checkpointing"
 _MOST_IN_A_BLOCK = 0.25  # of what is saved; a larger block is a stage, with blocks of its own
+_OUTCOMES = {
+    fitting.FITS: "",
+    fitting.TIGHT: ", which is still tight",
+    fitting.DOES_NOT_FIT: ", which still does not fit",
+}
 
 
 def find(step: Step) -> Iterator[Advice]:
     profile = step.profile
-    if not (step.timeline and _needs_room(step) and (blocks := _blocks(profile))):
+    if not (step.timeline and (trouble := _trouble(step)) and (blocks := _blocks(profile))):
         return
     inside = {row.name for name in blocks for row in profile.walk(name)}
     if any(work.phase == RECOMPUTE for row, work in step.work() if row.name in inside):
@@ -50,24 +55,28 @@ def find(step: Step) -> Iterator[Advice]:
                 yield work._replace(phase=RECOMPUTE)
 
     size, peak = step.bytes_saved(freed), profile.peak_bytes or 0
-    falls = f"the peak would fall to about {units.size(peak - size)}"
-    memory = step.peaks.memory or math.inf
-    outcome = "" if peak - size <= memory else ", which still does not fit"
+    # The peak of a step that ran out of memory is only that of the work that was done.
+    outcome = " at that point" if step.has_raised else _OUTCOMES[_verdict(step, peak - size)]
     text = (
-        f"The step does not fit, and {places.spoken(blocks)} save {units.size(saved)} for backward;"
-        f" checkpoint each of them, and {falls}{outcome}"
+        f"The step {trouble}, and {places.spoken(blocks)} save {units.size(saved)} for backward;"
+        f" checkpoint each of them, and the peak would fall to about {units.size(peak - size)}"
+        f"{outcome}"
     )
     yield Advice(CODE, places.main(blocks), text, -step.seconds_added(again), size)
 
 
-def _needs_room(step: Step) -> bool:
-    """A real run that was tight has fitted, but a sized one may not."""
-    profile, memory = step.profile, step.peaks.memory
-    verdict = fitting.verdict(profile.peak_bytes or 0, memory) if memory else fitting.FITS
-    is_over = verdict == fitting.DOES_NOT_FIT or (
-        verdict == fitting.TIGHT and profile.kind == SIZING
-    )
-    return is_over or step.has_note(OUT_OF_MEMORY_NOTE)
+def _trouble(step: Step) -> str:
+    """Why it needs room, if it does. A real run that was tight has fitted; a sized one may not."""
+    if step.has_note(OUT_OF_MEMORY_NOTE):
+        return "ran out of memory"
+    verdict = _verdict(step, step.profile.peak_bytes or 0)
+    if verdict == fitting.TIGHT and step.profile.kind == SIZING:
+        return "may not fit"
+    return "does not fit" * (verdict == fitting.DOES_NOT_FIT)
+
+
+def _verdict(step: Step, peak: int) -> str:
+    return fitting.verdict(peak, step.peaks.memory) if step.peaks.memory else fitting.FITS
 
 
 def _blocks(profile: Measurements) -> Counter[str]:

@@ -1,14 +1,16 @@
 """A value that is read on the host inside the model, which stalls a GPU."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 from ..hardware.curves import ROUND
 from ..hardware.stalls import stall_seconds
 from ..results.records import MODULE, OPTIMIZER, Work
 from . import places
-from .step import Advice, Step
+from .step import LEAST_GAIN, Advice, Step
 
 CODE = "host_sync"
+_FEW = 2  # reads in a pass
 _READ = "keep the value in a tensor, or work it out once before the step"
 _SELECT = "keep shapes fixed, as torch.where does"
 # By operator: what the code looks like, and what to do
@@ -30,13 +32,21 @@ def find(step: Step) -> Iterator[Advice]:
     launch = (step.peaks.curves or ROUND).launch
     for group in places.by_likeness((name, work.syncs) for name, work in reads):
         own = [work for name, work in reads if name in group]
+        seconds = sum(stall_seconds(work, launch) for work in own)
+        if seconds < LEAST_GAIN * step.seconds and _is_a_librarys_check(step, group):
+            continue
         cause, remedy = _cause(max(own, key=lambda work: work.syncs))
         text = (
             f"The host waits for the GPU {places.times(group.total())} in {places.spoken(group)},"
             f" at {cause}; {remedy}"
         )
-        seconds = sum(stall_seconds(work, launch) for work in own)
         yield Advice(CODE, places.main(group), text, seconds)
+
+
+def _is_a_librarys_check(step: Step, group: Counter[str]) -> bool:
+    """Such as a look at its mask, which the user cannot remove. One in each layer is more."""
+    is_theirs = all(step.profile[name].syncs_in_library for name in group)
+    return is_theirs and group.total() <= _FEW * step.passes
 
 
 def _names_in_models(step: Step) -> Iterator[str]:

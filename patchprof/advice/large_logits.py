@@ -35,9 +35,8 @@ def find(step: Step) -> Iterator[Advice]:
 
 
 def _is_chunked(step: Step, calls: int) -> bool:
-    """Whether the softmax ran many times in each pass. A loop may call only a model's parts."""
-    passes = next((row.calls for row in step.profile.modules if row.calls), 1)
-    return calls >= _CHUNKS // 2 * passes
+    """Whether the softmax ran many times in each pass."""
+    return calls >= _CHUNKS // 2 * step.passes
 
 
 def _head(step: Step, softmax: Work) -> str | None:

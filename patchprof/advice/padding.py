@@ -3,12 +3,11 @@
 import math
 from collections.abc import Iterator
 
-from ..results.peak import INPUTS, KV_CACHE, LOSS, SAVED, SCORES, TEMPORARY
+from ..results.peak import BY_TOKEN
 from ..results.records import Row, Shape, Work
 from .step import Advice, Step
 
 CODE = "padding"
-_BY_TOKEN = (INPUTS, KV_CACHE, SAVED, SCORES, LOSS, TEMPORARY)
 
 
 def find(step: Step) -> Iterator[Advice]:
@@ -29,8 +28,8 @@ def find(step: Step) -> Iterator[Advice]:
         f"{share:.0%} of the tokens are padding ({padding.padded:,} of {padding.tokens:,});"
         " batch samples of like length, or pack them into full sequences"
     )
-    size = step.bytes_saved(lambda moment: share * theirs * moment.held(*_BY_TOKEN))
-    yield Advice(CODE, padding.module, text, step.seconds_saved(unpadded), size)
+    size = step.bytes_saved(lambda moment: share * theirs * moment.held(*BY_TOKEN))
+    yield Advice(CODE, padding.module, text, max(step.seconds_saved(unpadded), 0.0), size)
 
 
 def _takes_tokens(row: Row, mask: Shape) -> bool:

@@ -68,6 +68,11 @@ class Step:
     def has_raised(self) -> bool:
         return self.has_note(RAISED_NOTE) or self.has_note(OUT_OF_MEMORY_NOTE)
 
+    @property
+    def passes(self) -> int:
+        """How often the model ran. A loop may call only its parts."""
+        return next((row.calls for row in self.profile.modules if row.calls), 1)
+
     def seconds_with(self, efficiencies: Efficiencies, phase: str | None = None) -> float:
         return likely_time(self.profile, self.peaks, efficiencies, phase).seconds
 

@@ -10,6 +10,7 @@ from .step import Advice, Step, width_of
 CODE = "unaligned_product"
 _ALIGNMENT, _BEST = 16, 128  # bytes in a row: what the quick kernels need, and what suits them best
 _SMALLEST = 32  # padding a smaller size would add much to its work
+_MOST_GROWTH = 1.05  # for the best size; beyond it, the extra work outweighs the quicker kernel
 
 
 def find(step: Step) -> Iterator[Advice]:
@@ -28,9 +29,10 @@ def _advice(step: Step, group: Counter[str], size: int, width: int) -> Advice:
         return work._replace(unaligned_macs=0) if is_changed else work
 
     least, best = (-(-size * width // unit) * unit // width for unit in (_ALIGNMENT, _BEST))
+    better = f", or better to {best}" * (least < best <= _MOST_GROWTH * size)
     text = (
         f"Matmuls in {places.spoken(group)} miss the tensor cores, since {size} is no multiple of"
-        f" {_ALIGNMENT // width}; pad it to {least}{f', or better to {best}' * (best != least)}"
+        f" {_ALIGNMENT // width}; pad it to {least}{better}"
     )
     return Advice(CODE, places.main(group), text, step.seconds_saved(padded))
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from ..results import units
 from ..results.peak import SCORES
-from ..results.records import Operator, Row, Work
+from ..results.records import BACKWARD, Operator, Row, Work
 from . import places
 from .step import Advice, Step, scaled
 
@@ -15,6 +15,12 @@ _FOR_A_FALLBACK = (
     "scaled_dot_product_attention found no fused kernel, so give it 16-bit tensors of four"
     " dimensions"
 )
+_FOR_TORCHS_LAYER = "call it with need_weights=False"
+_FOR_A_LEARNED_TERM = (
+    "they take a learned bias or scale, so all of this gain needs flex_attention or a kernel of"
+    " your own, and scaled_dot_product_attention gives only a part"
+)
+_COLLECTING = ("sum", "scatter_add", "index_put", "index_add")  # gradients, from the scores'
 
 
 def find(step: Step) -> Iterator[Advice]:
@@ -38,8 +44,17 @@ def find(step: Step) -> Iterator[Advice]:
 
     most = max((moment.held(SCORES) for moment in step.timeline), default=0)
     amount = f"up to {units.size(most)} of scores" if most else "its scores"
-    remedy = _FOR_A_FALLBACK if places.main(group) in fell_back else _FOR_ONE_BY_HAND
+    remedy = _remedy(step, step.profile[places.main(group)])
     text = f"Attention in {places.spoken(group)} holds {amount} in memory; {remedy}"
     seconds = step.seconds_saved(fused, **{_FUSED: Operator("attention", deepspeed=True)})
     size = step.bytes_saved(lambda moment: moment.held(SCORES))
     yield Advice(CODE, places.main(group), text, max(seconds, 0.0), size)
+
+
+def _remedy(step: Step, row: Row) -> str:
+    on_scores = [work for work in row.work if work.score_bytes]
+    if any(work.macs and step.kind(work) == "attention" for work in on_scores):
+        return _FOR_A_FALLBACK
+    if any(work.phase == BACKWARD and work.op in _COLLECTING for work in on_scores):
+        return _FOR_A_LEARNED_TERM
+    return _FOR_TORCHS_LAYER if row.type == "MultiheadAttention" else _FOR_ONE_BY_HAND

@@ -32,6 +32,8 @@ def _advice(step: Step, group: Counter[str]) -> Advice:
         f"The output of {places.spoken(group)} reaches no loss, and takes"
         f" {units.count(group.total())} FLOPs; skip it in training, or add it to the loss"
     )
+    if step.profile.device == "cpu":
+        text += ", unless it leaves by tolist() or numpy(), which a run on the CPU cannot see"
     return Advice(CODE, places.main(group), text, step.seconds_saved(skipped))
 
 

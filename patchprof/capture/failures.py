@@ -68,4 +68,5 @@ def _place(frames: list[FrameType], recording: Recording, names: dict[Node, str]
         return "in the optimizer's step"
     if node not in names or not node.in_model:
         return "" if phase == FORWARD else "in the backward pass"
-    return f"in {_DOING[phase]}{names[node] or 'the model'}"
+    name = names[node] or "the model"
+    return f"in {_DOING[phase]}{'module ' * name.isdigit()}{name}"

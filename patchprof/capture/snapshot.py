@@ -14,6 +14,7 @@ from ..results.records import MODULE, Note, Operator, OptimizerUse, Row, Work
 from ..rules.syncs import ALWAYS
 from . import overhead, threads
 from .failures import failure_note
+from .libraries import is_from_library
 from .meshes import name_world_axis
 from .recorder import Recorder
 from .recording import WEIGHTLESS, Recording
@@ -110,6 +111,8 @@ def _row(
         weights=node.weights,
         in_graph=node in recording.in_graphs,
     )
+    if any(one.syncs for one in work):
+        row = row._replace(syncs_in_library=is_from_library(node.module()))
     if within:
         row = row._replace(seconds_within=within)
     for listener in recording.listeners["row_fields"]:

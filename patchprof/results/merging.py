@@ -43,7 +43,7 @@ class _MergedRow:
         self.children: list[_MergedRow] = []
         self.seconds: dict[str, float] = {}
         self.seconds_within: dict[str, dict[str, float]] = {}
-        self.in_graph, self.is_unused = False, True
+        self.in_graph, self.is_unused, self.syncs_in_library = False, True, False
         self.work: dict[Hashable, Work] = {}
         self.weights: dict[str, Weight] = {}
 
@@ -51,6 +51,7 @@ class _MergedRow:
         """Times are the slowest rank's, which is what a job waits for."""
         _keep_largest(self.seconds, row.seconds)
         self.in_graph |= row.in_graph
+        self.syncs_in_library |= row.syncs_in_library
         self.is_unused &= row.is_unused
         for scope, seconds in row.seconds_within.items():
             _keep_largest(self.seconds_within.setdefault(scope, {}), seconds)
@@ -65,6 +66,7 @@ class _MergedRow:
             seconds_within={scope: s if timed else {} for scope, s in self.seconds_within.items()},
             in_graph=self.in_graph,
             is_unused=self.is_unused,
+            syncs_in_library=self.syncs_in_library,
             work=tuple(self.work.values()),
             weights=tuple(self.weights.values()),
         )

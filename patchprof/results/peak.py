@@ -7,6 +7,7 @@ from .records import Shape
 WEIGHTS, BUFFERS, GRADIENTS, STATE = "weights", "buffers", "gradients", "optimizer"
 UPDATE, KV_CACHE, INPUTS, SAVED = "optimizer_temporary", "kv_cache", "inputs", "saved"
 SCORES, LOSS, TEMPORARY, OTHER = "attention_scores", "loss", "temporary", "other"
+BY_TOKEN = (INPUTS, KV_CACHE, SAVED, SCORES, LOSS, TEMPORARY)  # those that grow with the batch
 # What reports call each use of memory, from the longest-lived to the shortest
 USES = {
     WEIGHTS: "weights",

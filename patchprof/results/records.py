@@ -103,6 +103,7 @@ class Row(NamedTuple):
     seconds_within: dict[str, dict[str, float]] = {}  # by each scope in which the row ran
     in_graph: bool = False  # whether it ran inside a compiled graph, whose time `seconds` lacks
     is_unused: bool = False  # memory was tracked, and its own forward work reached no loss
+    syncs_in_library: bool = False  # it has syncs, and its forward is an installed library's
 
 
 class Call(NamedTuple):

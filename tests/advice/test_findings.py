@@ -198,3 +198,76 @@ def test_a_fallback_to_torchs_math_kernel_is_named():
     model = Custom(lambda m, x: F.scaled_dot_product_attention(x @ m.w, x, x))
     found = codes(patchprof.size(model, inputs="2x64x8", train=True))
     assert "four dimensions" in found["unfused_attention"].text
+
+
+def test_a_librarys_check_is_left_out_unless_it_is_dear_or_in_each_layer():
+    transformers = pytest.importorskip("transformers")
+    sizes = dict(hidden_size=16, intermediate_size=16, num_attention_heads=2, num_key_value_heads=2)
+    options = dict(sizes, vocab_size=16, num_hidden_layers=3, experts_implementation="eager")
+    model = transformers.MixtralModel(transformers.MixtralConfig(**options))
+    with patchprof.profile(model) as p:
+        model(torch.ones(1, 4, dtype=torch.long), use_cache=False)
+    assert patchprof.merge([p, p])[""].syncs_in_library
+    listed = [one.module for one in p.advice(SLOW) if one.code == "host_sync"]
+    assert listed == ["layers.0.mlp.experts"]
+    alone = replace(p, modules=p.modules[:1])
+    assert codes(alone, "H100")["host_sync"].module == ""
+
+
+def test_a_users_single_read_is_listed_even_from_a_hook():
+    model = nn.Sequential(nn.Linear(8, 8))
+    model[0].register_forward_hook(lambda _, inputs, output: output * output.max().item())
+    assert "host_sync" in codes(trained(model, torch.ones(3, 8)))
+
+
+def test_no_batch_is_made_absurdly_large():
+    advice = codes(trained(nn.Linear(8, 8), torch.ones(1, 8)), "H100")["launch_bound"]
+    assert "batch" not in advice.text and "reduce-overhead" in advice.text
+
+
+def test_a_step_that_raised_is_not_told_to_grow():
+    model = nn.Sequential(nn.Linear(512, 512), nn.Linear(500, 8))
+    with pytest.raises(RuntimeError), patchprof.profile(model, memory=True) as p:
+        model(torch.ones(64, 512))
+    assert "launch_bound" not in codes(p, "H100")
+    assert "RuntimeError in module 1 at" in p.notes[0]
+
+
+@pytest.mark.parametrize("is_learned", [True, False])
+def test_attention_with_a_learned_bias_says_what_its_gain_needs(is_learned):
+    bias = nn.Parameter(torch.zeros(64, 64), requires_grad=is_learned)
+    model = Custom(lambda m, x: ((x @ m.w) @ x.mT + m.bias).softmax(-1) @ x, bias=bias)
+    advice = codes(trained(model, torch.ones(4, 64, 8)))["unfused_attention"]
+    assert ("learned" in advice.text) == is_learned
+
+
+@pytest.mark.parametrize("need_weights", [True, False])
+def test_torchs_attention_layer_is_told_its_switch(need_weights):
+    def attend(m, x):
+        return m.layer(x, x, x, need_weights=need_weights)[0]
+
+    p = trained(Custom(attend, layer=nn.MultiheadAttention(8, 2)), torch.ones(64, 2, 8))
+    assert any("need_weights=False" in one.text for one in p.advice(SLOW)) == need_weights
+
+
+def test_padding_to_a_better_size_adds_little_work():
+    model = nn.Linear(4096, 196, bias=False)
+    p = patchprof.size(model, inputs="65536x4096", dtype="bfloat16")
+    assert codes(p, "H100")["unaligned_product"].text.endswith("pad it to 200")
+
+
+def test_a_loss_of_gathered_log_probabilities_holds_its_gradients():
+    targets = torch.zeros(64, 1, dtype=torch.long)
+    model = Custom(
+        lambda m, x: m.head(x).log_softmax(-1).gather(1, targets), head=nn.Linear(8, 512)
+    )
+    p = trained(model, torch.ones(64, 8))
+    assert p.at_peak.by_use["loss"] == 3 * 4 * 64 * 512  # log-probabilities, and two gradients
+
+
+def test_a_run_on_the_cpu_says_that_it_cannot_follow_a_list():
+    def body(m, x):
+        return m.main(x) * torch.tensor(m.other(x).tolist())
+
+    p = trained(Custom(body, **layers("main", "other")), torch.ones(3, 8))
+    assert "tolist()" in codes(p)["unused_output"].text

@@ -91,7 +91,7 @@ def test_allowing_tf32():
 def test_a_larger_batch_ends_the_wait_for_the_host(size):
     small = sized(**size)
     promised = by_code(small)["launch_bound"]
-    factor = int(re.search(r"put (\d+) batches in one", promised.text)[1])
+    factor = int(re.search(r"the batch (\d+) times as large", promised.text)[1])
     large = sized(**size, batch=4 * factor)
     found = small.estimated_seconds("H100") - large.estimated_seconds("H100") / factor
     assert 1 / FACTOR < found / promised.seconds < FACTOR
@@ -125,3 +125,23 @@ def test_checkpointing_is_not_advised_where_the_optimizer_sets_the_peak():
     too_small = replace(devices.peaks_for(p, "H100"), memory=p.peak_bytes // 2)
     assert p.memory().saved > 0.15 * p.peak_bytes
     assert list(by_code(p, too_small)) == ["unfused_optimizer"]
+
+
+def test_a_larger_batch_is_advised_only_if_it_fits():
+    small = sized(width=256, seq=64)
+    factor = int(re.search(r"(\d+) times as large", by_code(small)["launch_bound"].text)[1])
+    needed = sized(width=256, seq=64, batch=4 * factor).peak_bytes
+    for memory, fits in ((2 * needed, True), (needed * 9 // 10, False)):
+        device = replace(devices.peaks_for(small, "H100"), memory=memory)
+        assert ("the batch" in by_code(small, device)["launch_bound"].text) == fits
+
+
+@pytest.mark.parametrize(("spare", "outcome"), [(0.9, "not fit"), (1.02, "tight"), (1.3, "iB")])
+def test_checkpointing_says_whether_the_step_would_then_fit(spare, outcome):
+    def advice(memory):
+        device = replace(devices.peaks_for(p, "H100"), memory=int(memory))
+        return by_code(p, device)["checkpointing"]
+
+    p = sized(batch=16)
+    promised_peak = p.peak_bytes - advice(p.peak_bytes / 2).bytes
+    assert advice(spare * promised_peak).text.endswith(outcome)

@@ -30,6 +30,9 @@ class Chains:
             self._follow_matmul(name in _BATCHED, read, made)
         elif name in _LOG_SOFTMAX or kind == "loss":
             self._follow_loss(name, read, made)
+        elif name == "new_zeros":  # a gather's gradient starts so, and joins its chain later
+            for storage in made:
+                storage.contents.chain = Chain()
         elif kind not in ("attention", "convolution"):
             for storage in made:
                 if (chain := _link(storage, read)) and name in _SOFTMAX:
