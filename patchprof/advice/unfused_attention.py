@@ -20,6 +20,7 @@ _FOR_A_LEARNED_TERM = (
     "they take a learned bias or scale, so all of this gain needs flex_attention or a kernel of"
     " your own, and scaled_dot_product_attention gives only a part"
 )
+_FOR_A_CAP = "they are capped by tanh, so call flex_attention, or a kernel with a soft cap"
 _COLLECTING = ("sum", "scatter_add", "index_put", "index_add")  # gradients, from the scores'
 
 
@@ -57,4 +58,6 @@ def _remedy(step: Step, row: Row) -> str:
         return _FOR_A_FALLBACK
     if any(work.phase == BACKWARD and work.op in _COLLECTING for work in on_scores):
         return _FOR_A_LEARNED_TERM
+    if any(work.op == "tanh" for work in on_scores):
+        return _FOR_A_CAP
     return _FOR_TORCHS_LAYER if row.type == "MultiheadAttention" else _FOR_ONE_BY_HAND

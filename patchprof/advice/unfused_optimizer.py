@@ -15,6 +15,8 @@ def find(step: Step) -> Iterator[Advice]:
     # The work of two kinds of optimizer cannot be told apart, so all must have a fused kernel.
     if not (optimizers and all(one.could_fuse for one in optimizers)):
         return
+    if any("complex" in weight.dtype for row in step.profile for weight in row.weights):
+        return  # the fused kernels refuse them
     updates = [(row, work) for row, work in step.work() if _is_update(step, work)]
     if not (fused_bytes := _fused_bytes(step, [work for _, work in updates])):
         return
@@ -26,8 +28,13 @@ def find(step: Step) -> Iterator[Advice]:
 
     traffic = units.size(sum(work.bytes for _, work in updates))
     most = max((moment.held(UPDATE) for moment in step.timeline), default=0)
-    holding = f", and holds {units.size(most)} of temporaries" * bool(most)
-    text = f"{optimizers[-1].type} moves {traffic} in separate kernels{holding}; give it fused=True"
+    names = list(dict.fromkeys(one.type for one in optimizers))
+    ending, whom = ("s", "it") if len(names) == 1 else ("", "each")
+    holding = f", and hold{ending} {units.size(most)} of temporaries" * bool(most)
+    text = (
+        f"{' and '.join(names)} move{ending} {traffic} in separate kernels{holding};"
+        f" give {whom} fused=True"
+    )
     size = step.bytes_saved(lambda moment: moment.held(UPDATE))
     yield Advice(CODE, row.name, text, step.seconds_saved(fused), size)
 

@@ -271,3 +271,27 @@ def test_a_run_on_the_cpu_says_that_it_cannot_follow_a_list():
 
     p = trained(Custom(body, **layers("main", "other")), torch.ones(3, 8))
     assert "tolist()" in codes(p)["unused_output"].text
+
+
+def test_capped_scores_are_not_sent_to_a_kernel_without_a_cap():
+    model = Custom(lambda m, x: ((x @ m.w) @ x.mT).tanh().softmax(-1) @ x)
+    text = codes(trained(model, torch.ones(4, 64, 8)))["unfused_attention"].text
+    assert "flex_attention" in text and "scaled_dot_product_attention" not in text
+
+
+def test_an_unused_head_with_batch_norm_is_named_whole():
+    head = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Linear(8, 8))
+    model = Custom(lambda m, x: (m.head(x), m.main(x))[1], **layers("main"), head=head)
+    assert codes(trained(model, torch.ones(3, 8)))["unused_output"].module == "head"
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64])
+def test_each_optimizer_is_named_and_none_for_complex_weights(dtype):
+    model = nn.Linear(64, 64, dtype=dtype)
+    optimizers = torch.optim.Adam([model.weight]), torch.optim.SGD([model.bias])
+    with patchprof.profile(model) as p:
+        model(torch.ones(64, dtype=dtype)).abs().sum().backward()
+        for optimizer in optimizers:
+            optimizer.step()
+    named = [one.text.split(" move")[0] for one in p.advice(SLOW) if "optimizer" in one.code]
+    assert named == ["Adam and SGD"] * (not dtype.is_complex)

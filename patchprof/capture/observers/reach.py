@@ -30,7 +30,9 @@ class Reach:
         for storage in self._written:
             storage.contents.sources |= bit
         # A tensor that the block did not make is state, such as a running mean or a queue.
-        changes_state = any(storage.contents.maker is None for storage in self._written)
+        state = [storage for storage in self._written if storage.contents.maker is None]
+        # A module's count of its own calls, as batch norm keeps, is no reason to run it.
+        changes_state = bool(state) and bool(self._read & ~bit or not all(map(_is_count, state)))
         if escapes or changes_state or (self._read and not self._written):
             self._used |= self._read | bit
         self._read, self._written = 0, []
@@ -51,3 +53,7 @@ def _sources(storages: list[Storage]) -> int:
     for storage in storages:
         found |= storage.contents.sources
     return found
+
+
+def _is_count(storage: Storage) -> bool:
+    return not (storage.contents.shape or storage.contents.dtype.is_floating_point)
