@@ -58,7 +58,7 @@ def find(step: Step) -> Iterator[Advice]:
     # The peak of a step that ran out of memory is only that of the work that was done.
     outcome = " at that point" if step.has_raised else _OUTCOMES[_verdict(step, peak - size)]
     text = (
-        f"The step {trouble}, and {places.spoken(blocks)} save {units.size(saved)} for backward;"
+        f"The step {trouble}, and {places.spoken(blocks)} keep {units.size(saved)} for backward;"
         f" checkpoint each of them, and the peak would fall to about {units.size(peak - size)}"
         f"{outcome}"
     )

@@ -10,7 +10,6 @@ from . import places
 from .step import LEAST_GAIN, Advice, Step
 
 CODE = "host_sync"
-_FEW = 2  # reads in a pass
 _READ = "keep the value in a tensor, or work it out once before the step"
 _SELECT = "keep shapes fixed, as torch.where does"
 # By operator: what the code looks like, and what to do
@@ -45,8 +44,9 @@ def find(step: Step) -> Iterator[Advice]:
 
 def _is_a_librarys_check(step: Step, group: Counter[str]) -> bool:
     """Such as a look at its mask, which the user cannot remove. One in each layer is more."""
-    is_theirs = all(step.profile[name].syncs_in_library for name in group)
-    return is_theirs and group.total() <= _FEW * step.passes
+    rows = [step.profile[name] for name in group]
+    is_theirs = all(row.syncs_in_library for row in rows)
+    return is_theirs and sum(row.calls for row in rows) <= step.passes
 
 
 def _names_in_models(step: Step) -> Iterator[str]:

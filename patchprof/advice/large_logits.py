@@ -28,7 +28,8 @@ def find(step: Step) -> Iterator[Advice]:
     held = at_peak.held(LOSS)
     text = (
         f"Logits and the loss hold {units.size(held)} at the peak ({held / at_peak.bytes:.0%});"
-        " run the output layer and the loss on a chunk of tokens at a time, or fuse the two"
+        " fuse the output layer with the loss, or checkpoint the two on a chunk of tokens at a"
+        " time, which runs them twice"
     )
     head = _head(step, largest)
     yield Advice(CODE, row.name if head is None else head, text, bytes=step.bytes_saved(freed))

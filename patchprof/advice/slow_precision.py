@@ -34,7 +34,7 @@ def _narrowing(step: Step, half: str) -> Iterator[Advice]:
     if slow := places.summed((row.name, w.macs) for row, w in step.work() if is_slow(w)):
         text = (
             f"Matmuls in {places.spoken(slow)} run in float32, among {_HALVES[half]} ones; run them"
-            f" in {_HALVES[half]} too, and convert the result if it must be float32"
+            f" in {_HALVES[half]} too, as autocast does while their weights stay float32"
         )
         yield Advice(CODE, places.main(slow), text, step.seconds_saved(narrowed))
 

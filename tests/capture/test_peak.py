@@ -221,9 +221,9 @@ def in_recomputation(m, x):
 @pytest.mark.parametrize(
     ("body", "place"),
     [
-        (fail, "in 1 at"),
-        (lambda m, x: FailsInBackward.apply(x), "in the backward pass of 1 at"),
-        (in_recomputation, "in the recomputation of 1 at"),
+        (fail, "in module 1 at"),
+        (lambda m, x: FailsInBackward.apply(x), "in the backward pass of module 1 at"),
+        (in_recomputation, "in the recomputation of module 1 at"),
         (lambda m, x: x, "in the optimizer's step at"),
     ],
 )
