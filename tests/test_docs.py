@@ -1,6 +1,7 @@
 import re
 import runpy
 import sys
+from itertools import pairwise
 
 import pytest
 from ranks import on_ranks
@@ -46,6 +47,17 @@ def test_a_page_parses_and_its_links_lead_somewhere(page):
 def test_the_readme_lists_every_page():
     listed = set(re.findall(r"<docs/([\w-]+)\.rst>", README.read_text()))
     assert {page.stem for page in DOCS.glob("*.rst")} - listed == {"index"}
+
+
+def test_the_readme_shows_what_its_python_prints(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    blocks, names, shown = list(parse(README).findall(literal_block)), {}, []
+    for block, following in pairwise(blocks):
+        if "python" in block["classes"]:
+            exec(block.astext(), names)
+            shown += following.astext().split("\n...\n") * ("text" in following["classes"])
+    printed = capsys.readouterr().out
+    assert len(shown) == 3 and [part for part in shown if part not in printed] == []
 
 
 def test_the_tutorial_shows_what_its_code_prints(capsys):

@@ -26,7 +26,7 @@ def find(step: Step) -> Iterator[Advice]:
     theirs = sum(row.saved_bytes for row in rows) / saved if saved else 1
     text = (
         f"{share:.0%} of the tokens are padding ({padding.padded:,} of {padding.tokens:,});"
-        " batch samples of like length, or pack them into full sequences"
+        " batch samples of similar length, or pack them into full sequences"
     )
     size = step.bytes_saved(lambda moment: share * theirs * moment.held(*BY_TOKEN))
     yield Advice(CODE, padding.module, text, max(step.seconds_saved(unpadded), 0.0), size)

@@ -48,11 +48,11 @@ class Budget(NamedTuple):
 
 
 BUDGETS = {
-    "flops": Budget("the most FLOPs", "flops", "FLOPs"),
-    "macs": Budget("the most MACs", "macs", "MACs"),
-    "params": Budget("the most parameters", "params", "parameters"),
+    "flops": Budget("fail above this many FLOPs", "flops", "FLOPs"),
+    "macs": Budget("fail above this many MACs", "macs", "MACs"),
+    "params": Budget("fail above this many parameters", "params", "parameters"),
     "memory": Budget(
-        "the highest peak, or if it was not tracked the most weights", "bytes", "bytes", units.size
+        "fail above this peak, or weights if no peak is known", "bytes", "bytes", units.size
     ),
 }
 

@@ -14,7 +14,7 @@ MODULE_HOOK_MAPPING: dict[type, Callable[..., object]] = {}
 
 
 def wrapFunc(func: Function, funcFlopCompute: Callable[..., tuple[int, int]]) -> Function:
-    """`func`, priced by a function that gets its arguments and returns its FLOPs and MACs."""
+    """`func`, counted by a function that gets its arguments and returns its FLOPs and MACs."""
     holder: type[Module] = type(func.__name__, (Module,), {"forward": staticmethod(func)})
     rule(holder)(lambda result, *args, **kwargs: Cost(*funcFlopCompute(*args, **kwargs)))
     return functools.wraps(func)(lambda *args, **kwargs: holder.forward(*args, **kwargs))

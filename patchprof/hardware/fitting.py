@@ -19,7 +19,7 @@ def verdict(peak: int, memory: int) -> str:
 def room(memory: int) -> str:
     """What `usable_bytes` sets aside, in words."""
     context = units.size(_context_bytes(memory))
-    return f"{context} for the context and {_ALLOCATOR:.0%} for the allocator"
+    return f"{context} for the CUDA context and {_ALLOCATOR:.0%} for the allocator"
 
 
 def _context_bytes(memory: int) -> float:

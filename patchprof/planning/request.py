@@ -17,19 +17,19 @@ class PlanOptions(ModelOptions):
         True, "a plan always splits the sequence under --tp", action="store_true"
     )
     tokens: float | str | None = option(
-        None, "give days and GPU-hours for this many, as 1T", metavar="N"
+        None, "give days and GPU-hours for this many tokens, such as 1T", metavar="N"
     )
     output: int | None = number("with --decode, the tokens that each request generates")
     concurrency: int | None = number("with --decode, the requests that a replica runs at once")
     rate: float | None = option(
-        None, "with --decode, the requests a second to find the GPUs for", type=float, metavar="N"
+        None, "with --decode, the requests per second to serve", type=float, metavar="N"
     )
     latency: float | None = option(
-        None, "with --decode, the longest that a token may take, as 50ms", metavar="SECONDS"
+        None, "with --decode, the most time per output token, such as 50ms", metavar="SECONDS"
     )
     cache_dtype: str | None = option(None, "with --decode, fp8 halves the KV cache", metavar="fp8")
     price: float | Sequence[float] | None = option(
-        None, "of a GPU-hour, in any currency; give one for each kind of GPU", metavar="AMOUNT"
+        None, "the price of a GPU-hour; give one for each kind of GPU", metavar="AMOUNT"
     )
     efficiencies: Mapping[str, float] | None = option(
         None,

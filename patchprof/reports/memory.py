@@ -19,7 +19,7 @@ def sentences(profile: Measurements) -> list[str]:
     listed = ", ".join(f"{title} {units.size(size)}" for title, size in _main_uses(peak).items())
     details = [_by_phase(peak), _largest(peak, whole), _allocator(profile, peak)]
     return [
-        f"Memory: the peak is {units.size(whole)}, {when(peak)}. Alive then: {listed}.",
+        f"Memory: the peak is {units.size(whole)}, {when(peak)}. Live at the peak: {listed}.",
         " ".join(filter(None, details)),
     ]
 
@@ -60,7 +60,7 @@ def _by_phase(peak: Peak) -> str:
 def _largest(peak: Peak, whole: int) -> str:
     if not (peak.tensors and peak.tensors[0].bytes >= _LARGE * whole):
         return ""
-    return f"Largest tensor then: {_described(peak.tensors[0])}."
+    return f"Largest live tensor: {_described(peak.tensors[0])}."
 
 
 def _described(tensor: LiveTensor) -> str:

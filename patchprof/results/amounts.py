@@ -85,7 +85,7 @@ def _ambiguous(text: str, mark: str) -> ValueError:
 
 def _check_unit(text: str, given: str, wanted: str) -> None:
     if wanted == "bytes a second" and re.search(r"[KMGT]b(/s|ps)", text):
-        raise ValueError(f"{text!r} is in bits a second; give bytes a second, as in 2039GB/s")
+        raise ValueError(f"{text!r} is in bits per second; give bytes per second, as in 2039GB/s")
     if given and not re.fullmatch(_UNITS[wanted], given, re.IGNORECASE):
         found = next(name for name, form in _UNITS.items() if re.fullmatch(form, given, re.I))
         hint = "; a MAC is two FLOPs" if {found, wanted} == {"FLOPs", "MACs"} else ""

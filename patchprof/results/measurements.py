@@ -146,7 +146,7 @@ class Measurements:
         return sum(flops_of(work, self.operators[work.op], convention) for work in chosen)
 
     def activation_elements(self, module: str | None = None) -> int:
-        """The elements that forward products and convolutions put out: fvcore's "activations"."""
+        """The output elements of forward matmuls and convolutions: fvcore's "activations"."""
         self._check_details("activations")
         return sum(work.activations for work in self._work(module, FORWARD, None))
 
@@ -214,7 +214,7 @@ class Measurements:
 
     @property
     def uncounted(self) -> dict[str, int]:
-        """Calls that could not be priced, by operator. ``operators[name].reason`` says why."""
+        """Calls that could not be counted, by operator. ``operators[name].reason`` says why."""
         calls: Counter[str] = Counter()
         for work in self._work(None, None, None):
             calls[work.op] += work.uncounted

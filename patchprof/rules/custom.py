@@ -37,7 +37,7 @@ _for_the_process: dict[Target, Rule] = {}
 
 
 def rule(target: Any) -> Callable[[_F], _F]:
-    """Price `target` with the decorated function, in every profile that starts afterwards.
+    """Give `target` a formula, the decorated function, in every profile that starts afterwards.
 
     `target` is an operator (``"mylib::fused_mlp"``, ``torch.ops.aten.mm``), a Triton kernel, a
     class of module or of ``autograd.Function`` (its ``forward``), a class of optimizer (its
@@ -46,7 +46,7 @@ def rule(target: Any) -> Callable[[_F], _F]:
     number of FLOPs. A later rule for the same target replaces an earlier one. For example::
 
         @patchprof.rule("mylib::fused_mlp")
-        def price(result, x):
+        def cost(result, x):
             return patchprof.Cost(macs=result.numel() * x.shape[-1])
     """
     resolved = _resolve(target)

@@ -19,7 +19,7 @@ Index = str | int  # a letter, or a place in the ellipsis counted from its right
 
 @prices("einsum", "einsum", deepspeed=True)
 def einsum(out: Tensor, equation: str, tensors: Sequence[Tensor]) -> Counts:
-    """2 x MACs, plus the sums and products that contract nothing"""
+    """2 x MACs, plus the sums and multiplications that contract nothing"""
     backend = torch.backends.opt_einsum
     strategy = backend.strategy if backend.enabled else None
     return _price(equation, tuple(tuple(map(int, t.shape)) for t in tensors), strategy)

@@ -170,13 +170,13 @@ def eigvals(out: Any, input: Tensor) -> Counts:
 
 @prices("linalg_matrix_exp", KIND)
 def matrix_exp(out: Any, input: Tensor) -> Counts:
-    """10 n^3: the five products of the longest series, without any squaring"""
+    """10 n^3: the five matmuls of the longest series, without any squaring"""
     return _cubic(input, 30)
 
 
 @prices("linalg_matrix_sqrth", KIND)
 def matrix_sqrt(out: Any, input: Tensor) -> Counts:
-    """11 n^3: an eigendecomposition and a product"""
+    """11 n^3: an eigendecomposition and a matmul"""
     return _cubic(input, 33)
 
 

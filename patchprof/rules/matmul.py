@@ -154,7 +154,7 @@ def gathered_products(out: tuple[Any, list[Tensor]], A: Tensor, Bs: list[Tensor]
     KIND,
 )
 def scattered_product(out: Tensor, A: Tensor, B: Tensor) -> Counts:
-    """2 x MACs of the whole local product"""
+    """2 x MACs of the whole local matmul"""
     return contraction(A.numel() * B.shape[-1])
 
 

@@ -131,7 +131,7 @@ def half_of_batch_norm_backward(grads: Any, grad_out: Tensor) -> Counts:
 
 @prices("_weight_norm_interface renorm", KIND)
 def rescale_by_norm(out: Any, input: Tensor) -> Counts:
-    """2 an element: a norm and a product"""
+    """2 an element: a norm and a multiplication"""
     return 2 * input.numel(), 0
 
 

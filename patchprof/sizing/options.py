@@ -71,21 +71,21 @@ class ModelOptions:
         type=lambda text: text.split(","),
         metavar="NAME[,NAME...]",
     )
-    compile: bool = switch("take small operators as fused, by torch.compile or by hand")
+    compile: bool = switch("assume that small operators are fused, as by torch.compile")
     decode: bool = switch("a prefill of --seq tokens, then one decode step")
-    gpus: int | None = number("size one rank of this many (default: as many as one replica needs)")
+    gpus: int | None = number("the GPUs in the job; figures are per GPU (default: one replica's)")
     shard: str | None = option(
         None, "how ranks share the training: ddp, zero1, zero2, or fsdp (also zero3)"
     )
     shard_group: int | None = number("shard within groups of this many replicas (hybrid FSDP)")
-    tp: int | None = number("split each layer over this many GPUs, by the model's own plan")
+    tp: int | None = number("split each layer over this many GPUs (tensor parallelism)")
     sequence_parallel: bool = switch("with --tp, also split the norms, the vocabulary and the loss")
     cp: int | None = number("split each sequence over this many GPUs (context parallelism)")
     pp: int | None = number("split the blocks into this many pipeline stages")
-    virtual_stages: int | None = number("with --pp, interleave this many runs of blocks on a GPU")
-    ep: int | None = number("deal a mixture's experts out to this many of the GPUs")
-    batch: int | None = number("the samples in one forward pass of a replica (default: 1)")
-    accumulation: int | None = number("the micro-batches in one update (default: 1)")
+    virtual_stages: int | None = number("with --pp, the interleaved pipeline stages per GPU")
+    ep: int | None = number("split a MoE's experts over this many GPUs (expert parallelism)")
+    batch: int | None = number("the micro-batch size per replica (default: 1)")
+    accumulation: int | None = number("gradient accumulation steps (default: 1)")
     global_batch: int | None = number("the samples in one update, on all the GPUs together")
     checkpointing: bool | str | None = option(
         None,
@@ -95,7 +95,7 @@ class ModelOptions:
         metavar="full|selective|reentrant|none",
     )
     chunked_loss: bool | None = option(
-        None, "work out a language model's logits and loss in pieces", action="store_true"
+        None, "compute a language model's logits and loss in chunks", action="store_true"
     )
     trust_remote_code: bool = switch("let a hub model's own code run")
     progress: Progress = _silently

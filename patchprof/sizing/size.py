@@ -92,7 +92,7 @@ class _Job:
             raise budget.too_costly(cause) from cause
         notice = f"{cause.finding}, so it will run on the CPU, and stop at {budget.BOUNDS}"
         logging.getLogger("patchprof").warning("patchprof: %s", notice)
-        self.request.progress("running on the CPU, for want of values")
+        self.request.progress("running on the CPU, since the model needs real values")
         try:
             with budget.Budget(cause):
                 result = self.run(torch.device("cpu"))

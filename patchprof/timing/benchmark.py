@@ -61,7 +61,7 @@ def benchmark(
 ) -> Profile:
     """What one call of `step` costs, with times that hold none of the profiler's own.
 
-    The total is the median of `runs` bare calls. As many lightly instrumented ones split it by
+    The total is the median of `runs` plain calls. As many lightly instrumented ones split it by
     module, and ``torch.profiler`` splits it by operator. Compiled code stays compiled, and is
     split by its kernels. `step` may change weights, so ``timing.step_calls`` says how often it ran:
     at most ``warm_up + 3 * runs + 5`` times.
@@ -84,7 +84,7 @@ def benchmark(
     if isinstance(step, Module) and not isinstance(model, Module | Mapping | None):
         raise TypeError("give a step and then its model: benchmark(lambda: model(x), model)")
     if is_profiling():
-        raise RuntimeError("a benchmark needs bare runs, so it cannot run inside a profile")
+        raise RuntimeError("a benchmark times unprofiled runs, so it cannot run inside a profile")
     models, calls = by_label((model,)), 0
 
     def counting_calls() -> object:

@@ -30,10 +30,10 @@ def flowing(report):
 def test_the_text_splits_the_peak_by_what_is_alive_then():
     p = patchprof.size(nn.Linear(512, 512, bias=False), inputs="512x512", train=True)
     assert (
-        "Memory: the peak is 7 MiB, in the optimizer's step, at _foreach_sqrt. Alive then:"
+        "Memory: the peak is 7 MiB, in the optimizer's step, at _foreach_sqrt. Live at the peak:"
         " optimizer state 2 MiB, weights 1 MiB, inputs 1 MiB, gradients 1 MiB, optimizer"
         " temporaries 1 MiB, temporaries and outputs 1 MiB. Peak by phase: forward 5 MiB, backward"
-        " 6 MiB, optimizer 7 MiB. Largest tensor then: 512x512 float32, 1 MiB, of (model)."
+        " 6 MiB, optimizer 7 MiB. Largest live tensor: 512x512 float32, 1 MiB, of (model)."
     ) in flowing(p.report())
 
 
@@ -47,7 +47,7 @@ def test_the_text_gives_the_first_three_changes_on_one_screen():
 
 def test_a_peak_that_was_replaced_is_not_explained_by_the_old_one():
     other = replace(faulty(), peak_bytes=2**30)
-    assert "Alive then" not in other.report(device="H100")
+    assert "Live at the peak" not in other.report(device="H100")
     assert 'id="timeline"' not in other.html(device="H100")
 
 

@@ -107,7 +107,7 @@ def install(recording: Recording, undo: ExitStack) -> None:
 
 
 def enable_functional_hooks() -> None:
-    """Swap the builtins of ``torch`` and ``torch.nn.functional`` for wrappers that price calls.
+    """Swap the builtins of ``torch`` and ``torch.nn.functional`` for wrappers that count calls.
 
     A profile does this itself. Calls nest, and the wrappers count only while a profile is live.
     """

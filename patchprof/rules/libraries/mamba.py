@@ -49,7 +49,7 @@ def scan_step(grid: Any, state_ptr: Tensor, x_ptr: Tensor) -> Counts:
 def chunked_scan(
     out: Any, x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, chunk_size: int
 ) -> Counts:
-    """2 x MACs of Mamba-2's products: two inside each chunk, and two with its state"""
+    """2 x MACs of Mamba-2's matmuls: two inside each chunk, and two with its state"""
     whole_chunks, rest = divmod(x.shape[1], chunk_size)
     pairs = len(x) * (whole_chunks * chunk_size**2 + rest**2)
     (heads, width), (groups, states) = x.shape[2:], B.shape[2:]

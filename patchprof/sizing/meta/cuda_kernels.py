@@ -59,7 +59,7 @@ def _note_shared_keys(values: KnownValues, query: Tensor, key: Tensor, mask: Ten
     if cause and not fuses_shared_keys(torch.__version__):
         values.notes["unfused_attention"] = Note(
             "unfused_attention",
-            f"torch before 2.14 has no fused attention for shared keys {cause}, so it would hold"
+            f"torch before 2.14 has no fused grouped-query attention {cause}, so it would hold"
             " every score, and its peak would be higher than this",
         )
 

@@ -153,7 +153,7 @@ class KnownValues(compat.OwnMode):
         choosers = [x for x in tensors_in(args[1:]) if x.is_meta]
         known = [self._known.get(tensor.untyped_storage()) for tensor in choosers]
         if name not in _SELECTING or not all(known):
-            problem = "needs values that weightless tensors lack"
+            problem = "needs real values, which a run without weights lacks"
             raise NeedsValuesError(_FAMILIAR.get(name, name), problem, self._caller()) from error
         self._note(max((one.assumption for one in known if one), default=""))
         result = unobserved(self._selection, name, *args)
