@@ -18,9 +18,11 @@ from .search import Candidate, is_megatrons
 from .server import PREFILL_CHUNK, Model
 
 Flags = Mapping[str, object]  # True stands for a flag with no value, and None or False for none
-_TORCHTITAN = "torchtitan 0.2's flags. Later releases take these settings in a Python recipe."
+_TORCHTITAN = (
+    "torchtitan 0.2's flags, for a model that it has. Later releases take them in a recipe."
+)
 _VLLM_TYPES: dict[str | None, str] = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
-_VLLM_METHODS: dict[str | None, str] = {"fp8": "fp8", "mxfp4": "mxfp4", "nf4": "bitsandbytes"}
+_VLLM_METHODS: dict[str | None, str] = {"fp8": "fp8", "nf4": "bitsandbytes"}
 
 
 def command(start: str, flags: Flags) -> str:
@@ -36,30 +38,57 @@ def for_training(choice: Candidate, seq: int | None, structure: Structure) -> st
     """DeepSpeed's where ZeRO alone serves, and otherwise those of the trainer that was planned."""
     request, layout = choice.step.request, choice.step.layout
     is_plain = not (layout.splits or layout.shard_group or request.precision == FP8)
-    found = []
+    is_titans = layout.shard == "fsdp" and seq and not (request.lora or _is_fp16(request))
+    found, remarks = [], list(_for_any_trainer(request))
     if is_megatrons(request):
         start = "# Megatron-LM's flags\ntorchrun ... pretrain_gpt.py"
         found.append(command(start, _megatron(choice, seq, structure)))
-    elif not is_plain or (layout.shard == "fsdp" and seq and not request.lora):
+        if request.checkpointing == SELECTIVE:
+            remarks.append("Megatron's selective checkpointing keeps more than was planned.")
+    elif is_titans or not is_plain:
         start = f"# {_TORCHTITAN}\ntorchrun ... -m torchtitan.train"
         found.append(command(start, _torchtitan(choice, seq, structure)))
+        remarks += _beyond_torchtitan(request, structure)
     if is_plain:
         found.append(f"# DeepSpeed's config\n{json.dumps(_deepspeed(choice))}")
-    return "\n\n".join(filter(None, [*found, "\n".join(_by_hand(request, is_plain))]))
+        remarks += _beyond_deepspeed(request)
+    return "\n\n".join(filter(None, [*found, "\n".join(f"# {remark}" for remark in remarks)]))
 
 
-def _by_hand(request: Request, is_deepspeed: bool) -> Iterator[str]:
+def _is_fp16(request: Request) -> bool:
+    return str(request.precision).startswith("fp16")
+
+
+def _for_any_trainer(request: Request) -> Iterator[str]:
     """What no setting turns on."""
-    is_selective, is_megatron = request.checkpointing == SELECTIVE, is_megatrons(request)
-    if request.checkpointing and (is_deepspeed or (is_selective and is_megatron)):
-        kind, trainer = "selective " * is_selective, "Megatron" if is_megatron else "DeepSpeed"
-        yield f"# With {trainer}, turn {kind}checkpointing on in the model's own code."
     if request.chunked_loss:
-        yield "# Work out the loss in chunks, as Liger's fused linear cross-entropy does."
-    if request.layout.shard in ("ddp", "zero1") and not (is_deepspeed or is_megatron):
-        yield f"# torchtitan has no {request.layout.shard} for this, so these flags use FSDP."
+        yield "Work out the loss in chunks, as Liger's fused linear cross-entropy does."
     if request.lora:
-        yield f"# Add the adapters with peft's LoraConfig(r={request.lora})."
+        yield f"Add the adapters with peft's LoraConfig(r={request.lora})."
+    if request.optimizer not in ("adamw", "adamw-fused"):
+        yield f"The plan is for the optimizer {request.optimizer}, which these settings leave out."
+
+
+def _beyond_torchtitan(request: Request, structure: Structure) -> Iterator[str]:
+    layout = request.layout
+    lacking = {
+        f"{layout.shard} beside another axis": layout.shard in ("ddp", "zero1"),
+        "fp16": _is_fp16(request),
+        "peft's adapters": request.lora,
+        "FP8 experts with pp or cp": request.precision == FP8
+        and structure.experts
+        and layout.pp * layout.cp > 1,
+    }
+    if names := " or ".join(name for name, is_planned in lacking.items() if is_planned):
+        yield f"torchtitan does not run {names}, so give this layout to another trainer."
+
+
+def _beyond_deepspeed(request: Request) -> Iterator[str]:
+    if request.checkpointing:
+        kind = "selective " * (request.checkpointing == SELECTIVE)
+        yield f"With DeepSpeed, turn {kind}checkpointing on in the model's own code."
+    if request.precision in ("bf16", "fp16") and not request.lora:
+        yield "DeepSpeed adds float32 master weights and state, so it needs more than was planned."
 
 
 def _megatron(choice: Candidate, seq: int | None, structure: Structure) -> Flags:
@@ -152,14 +181,16 @@ def _deepspeed(choice: Candidate) -> dict[str, object]:
 def for_serving(spec: object, model: Model, line: Line) -> str:
     is_named = isinstance(spec, str) and spec.startswith("hf:")
     name = shlex.quote(str(spec).removeprefix("hf:")) if is_named else "MODEL"
+    method, most = model.sampler.request.quantize, line["most_batch"]
     flags = {
         "tensor-parallel-size": line["tp"],
         "enable-expert-parallel": line["ep"] > 1,
-        "max-num-seqs": line["batch"],
+        "max-num-seqs": most,
         "max-model-len": model.longest or model.prefill.input.seq,
-        "max-num-batched-tokens": max(PREFILL_CHUNK, line["batch"]),
+        "max-num-batched-tokens": max(PREFILL_CHUNK, most),
         "dtype": _VLLM_TYPES.get(model.asked.precision),
-        "quantization": _VLLM_METHODS.get(model.sampler.request.quantize),
+        "quantization": _VLLM_METHODS.get(method),
         "kv-cache-dtype": model.cache_share < 1 and "fp8",
     }
-    return command(f"# Each replica, with vLLM\nvllm serve {name}", flags)
+    first = f". Give it a checkpoint that is already in {method}" * (method in ("int8", "mxfp4"))
+    return command(f"# Each replica, with vLLM{first}\nvllm serve {name}", flags)

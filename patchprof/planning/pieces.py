@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 from ..results.layout import Layout
@@ -40,9 +39,9 @@ class Weights(NamedTuple):
     trained_bytes: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Piece:
-    """Equal pieces are worked out once. Sizes are for one sample, and on one GPU."""
+    """Like blocks share one, which is worked out once. Sizes are for one sample, and on one GPU."""
 
     is_block: bool
     work: tuple[tuple[Division, GrowingWork], ...]
@@ -58,13 +57,6 @@ class Piece:
     key_value_bytes: float
     cast_bytes: float  # autocast's copies of its weights, if they last only for the forward pass
 
-    def __hash__(self) -> int:
-        return self._hash
-
-    @cached_property
-    def _hash(self) -> int:
-        return hash((self.work, self.saved, self.weights))
-
     def work_at(self, layout: Layout, samples: float, of_experts: bool) -> Iterator[Work]:
         for division, work in self.work:
             if (division == EXPERTS) == of_experts:
@@ -73,11 +65,11 @@ class Piece:
 
 def pieces_of(sample: Sample, structure: Structure, shared_heads: float) -> list[Piece]:
     """The whole model's. `shared_heads` is the keys' share of the heads of queries and keys."""
-    reader, found = _Reader(sample, structure, shared_heads), dict[Piece, Piece]()
+    reader, found = _Reader(sample, structure, shared_heads), dict[tuple[object, ...], Piece]()
     earlier, pieces = Growth(held_bytes(sample.profile.modules), 0), list[Piece]()
     for part in sample.parts:
         piece = reader.piece(part, earlier, casts=sum(one.cast_bytes for one in pieces))
-        pieces.append(found.setdefault(piece, piece))
+        pieces.append(found.setdefault(tuple(vars(piece).values()), piece))
         earlier = total([earlier, *(one.saved for one in part.rows)])
     return [pieces[place] for place in sample.order]
 

@@ -192,7 +192,8 @@ class Server:
         held = memory.trainable + memory.frozen + memory.buffers
         passing = (prefill.peak_bytes or 0) - held - (prefill.generation.kv_cache_bytes or 0)
         piece = min(PREFILL_CHUNK / (prefill.input.seq or 1), 1) if self._has_attention else 1
-        logits = prefill[self._structure.head].activation_bytes if self._structure.head else 0
+        head = self._structure.head
+        logits = model.decode.profile[head].activation_bytes / BATCHES[1] if head else 0
         beside = max(passing * piece, _LOGIT_COPIES * logits * batch)
         return round(self.weight_bytes + batch * self.cache_bytes + beside)
 

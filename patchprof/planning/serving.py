@@ -22,7 +22,7 @@ from .cluster import Cluster
 from .replica import WIDTHS, Replica, last_good
 from .request import PlanOptions
 from .result import MOST_ROOM, WHOLE, Card, Omissions, Plan
-from .search import divisors_of
+from .search import WORTH_IT
 from .sentences import counted, rough
 from .server import Model, Server
 
@@ -31,7 +31,7 @@ _MOST_LINES = 8
 _NOT_OF_A_SERVER = ("every_expert",)  # the codes of notes on the model's own code
 _TOO_SLOW, _PRICE = "too slow", "price_per_million_tokens"
 _CAUSES = {
-    "compute_seconds": "compute",
+    "compute_seconds": "compute and memory traffic",
     "communication_seconds": "communication",
     "stall_seconds": "other requests' prefills",
 }
@@ -50,13 +50,14 @@ _COLUMNS = {
     "tokens_per_second": Column("tokens/s", rough),
     "requests_per_second": Column("requests/s", rough),
     _PRICE: Column("price/M tokens", lambda price: f"{price:,.3g}"),
-    **{key: Column(key, str) for key in ("best_at", *_CAUSES)},
+    **{key: Column(key, str) for key in ("most_batch", "best_at", *_CAUSES)},
 }
 
 
 class _Trial(NamedTuple):
     line: Line
     replica: Replica
+    gpus: int | None  # those that there are, which are paid for even if some are idle
 
     @property
     def serves(self) -> bool:
@@ -67,9 +68,15 @@ class _Trial(NamedTuple):
         """What serves comes first, by its cost. Then comes what is nearest to serving."""
         line = self.line
         if self.serves:
-            return 0, line[_PRICE] or line["gpus"] / line["tokens_per_second"], line["seconds"]
+            hourly = (self.gpus or line["gpus"]) * (self.replica.cluster.price or 1)
+            return 0, hourly / line["tokens_per_second"], line["seconds"]
         fullness = line["peak_bytes"] / self.replica.cluster.memory
         return (1, line["seconds"]) if line["fits"] else (2, fullness)
+
+    def outdoes(self, other: "_Trial") -> bool:
+        """By enough to be worth one more setting."""
+        (group, cost, *_), (its_group, its_cost, *_) = self.rank, other.rank
+        return (group, WORTH_IT * cost) < (its_group, its_cost)
 
     @property
     def causes(self) -> dict[str, float]:
@@ -88,6 +95,7 @@ class _Trial(NamedTuple):
         return sentences.listed(
             [
                 f"{replicas} of {line[TP]} x {line['hardware']}",
+                self.gpus and self.gpus > line["gpus"] and f"{self.gpus - line['gpus']} left idle",
                 line[EP] > 1 and f"expert parallel over {line[EP]}",
                 line["batch"] and f"{counted(line['batch'], 'request')} at once in each",
             ]
@@ -109,11 +117,17 @@ class Serving:
     def plan(self) -> Plan:
         trials = self._shortlist()
         best, lines = trials[0], [one.line for one in trials]
+        if not best.serves and (no_links := self.omissions.causes.get(UnknownLinksError.__name__)):
+            raise no_links  # which may be all that stands in the way
         usual = {"hardware": best.line["hardware"], "gpus": self.gpus, EP: 1, "fits": True}
-        unshown = ["room_bytes", "best_at", *_CAUSES, *result.constant(lines, usual)]
+        unshown = ["room_bytes", "most_batch", "best_at", *_CAUSES, *result.constant(lines, usual)]
         unshown += ["sequences", "requests_per_second", "tokens_per_second"] * (not self.gpus)
         answers = self._reasons(best) if best.serves else [self._remedies(best)]
-        old_gpus = outlook.unfused_attention(self.model.decode.profile, best.replica.cluster.peaks)
+        old_gpus = [
+            f"On the {cluster.name}: {warning}"
+            for cluster in self.clusters
+            for warning in outlook.unfused_attention(self.model.decode.profile, cluster.peaks)
+        ]
         return Plan(
             self._heading(),
             _COLUMNS,
@@ -141,40 +155,61 @@ class Serving:
         return sorted(found, key=lambda one: one.rank)
 
     def _trials(self, cluster: Cluster) -> Iterator[_Trial]:
+        """One for each width of a replica. GPUs that make no whole replica are left idle."""
         options, any_fits = self.options, False
-        widths = [n for n in divisors_of(self.gpus) if n <= WIDTHS[-1]] if self.gpus else WIDTHS
+        gpus = self.gpus or WIDTHS[-1]
+        widths = (
+            n for n in range(1, WIDTHS[-1] + 1) if (n in WIDTHS and n <= gpus) or not gpus % n
+        )
         for tp in [options.tp] if options.tp else widths:
             if tp > _USUAL_WIDTH and any_fits:
                 break
-            usual = {1, tp} if self.model.structure.experts else {1}
-            for ep in (one for one in ([options.ep] if options.ep else usual) if not tp % one):
-                try:
-                    server = Server(self.model, Layout(tp=tp, ep=ep))
-                    replica = Replica(server, cluster, options.output)
-                    line = self._line(replica)
-                except (ImpossibleError, UnknownLinksError) as error:
-                    self.omissions.add(type(error).__name__, error)
-                else:
-                    any_fits |= line["fits"]
-                    yield _Trial(line, replica)
+            usual = (1, tp) if self.model.structure.experts else (1,)
+            sizes = (
+                ep for ep in dict.fromkeys([options.ep] if options.ep else usual) if not tp % ep
+            )
+            if found := [
+                one for ep in sizes if (one := self._trial(cluster, Layout(tp=tp, ep=ep)))
+            ]:
+                any_fits |= found[0].line["fits"]
+                yield found[-1] if found[-1].outdoes(found[0]) else found[0]
 
-    def _load(self, replica: Replica) -> tuple[int, int]:
-        """The requests that a replica runs at once, and the replicas."""
-        options = self.options
-        batch = options.concurrency or last_good(MOST_BATCH, replica.holds)
-        if (limit := options.latency) and batch and not options.concurrency:
-            batch = max(last_good(batch, lambda n: replica.token_seconds(n) <= limit), 1)
-        if not (options.rate and options.output and batch):
-            return batch, max((self.gpus or 0) // replica.server.layout.tp, 1)
-        wanted = options.rate * options.output
-        count = math.ceil(wanted / replica.tokens_per_second(batch))
-        if not options.concurrency:  # rounding the replicas up leaves each a little less to do
-            too_few = last_good(batch, lambda n: count * replica.tokens_per_second(n) < wanted)
-            batch = min(batch, too_few + 1)
-        return batch, count
+    def _trial(self, cluster: Cluster, layout: Layout) -> _Trial | None:
+        try:
+            replica = Replica(Server(self.model, layout), cluster, self.options.output)
+            return _Trial(self._line(replica), replica, self.gpus)
+        except (ImpossibleError, UnknownLinksError) as error:
+            self.omissions.add(type(error).__name__, error)
+            return None
+
+    def _most_requests(self, replica: Replica) -> int:
+        """That a replica can run at once. If even one is too slow, the line shows by how much."""
+        if self.options.concurrency:
+            return self.options.concurrency
+        most, limit = last_good(MOST_BATCH, replica.holds), self.options.latency
+        if most and limit:
+            return max(last_good(most, lambda n: replica.token_seconds(n) <= limit), 1)
+        return most
+
+    def _load(self, replica: Replica, most: int) -> tuple[int, int]:
+        """The requests that a replica does run at once, and the replicas."""
+        options, count = self.options, max((self.gpus or 0) // replica.server.layout.tp, 1)
+        if not (options.output and most):
+            return most, count
+        if options.rate:
+            count = math.ceil(options.rate * options.output / replica.tokens_per_second(most))
+        if options.concurrency:
+            return most, count
+        # More requests than it takes to reach this rate would only make each token slower.
+        enough = replica.tokens_per_second(most) / WORTH_IT
+        enough = options.rate * options.output / count if options.rate else enough
+        return min(
+            most, 1 + last_good(most, lambda n: replica.tokens_per_second(n) < enough)
+        ), count
 
     def _line(self, replica: Replica) -> Line:
-        (batch, replicas), server = self._load(replica), replica.server
+        most, server = self._most_requests(replica), replica.server
+        batch, replicas = self._load(replica, most)
         line = {
             "hardware": replica.cluster.name,
             "gpus": replicas * server.layout.tp,
@@ -184,6 +219,7 @@ class Serving:
             "cache_bytes": server.cache_bytes,
             "batch": batch,
             "sequences": batch * replicas,
+            "most_batch": most,
             "best_at": None,
             **replica.cluster.fit(server.peak_bytes(max(batch, 1))),
         }
@@ -194,7 +230,7 @@ class Serving:
         tokens = replicas * replica.tokens_per_second(batch)
         if options.rate and options.output:
             tokens = options.rate * options.output
-        hourly = (replica.cluster.price or 0) * replicas * replica.server.layout.tp
+        hourly = (replica.cluster.price or 0) * (self.gpus or replicas * replica.server.layout.tp)
         line = {
             "first_token_seconds": replica.first_token,
             "seconds": seconds,
@@ -245,7 +281,7 @@ class Serving:
                 "This code holds all of attention's scores at once. A server would not, so it would"
                 " prefill faster and in less memory."
             )
-        yield from self.omissions.notes()
+        yield from self.omissions.notes() if not best.serves or best.line[TP] == 1 else ()
         notes = self.model.sampler.notes.items()
         yield from (text for code, text in notes if code not in _NOT_OF_A_SERVER)
 

@@ -21,14 +21,11 @@ def shortlist(layouts: list[list[Candidate]]) -> list[tuple[Candidate, str | Non
     ]
     best = usable[0]
     near = (one for alike in layouts for one in alike if NEARLY <= one.rate / best.rate <= 1)
-    virtues = {
-        "fastest": best,
-        MOST_ROOM: min(near, key=lambda one: one.peak.bytes),
-        "simplest": min(usable, key=lambda one: len(_axes(one))),
-    }
-    if virtues["simplest"] is best:
-        del virtues["simplest"]
-    shown = list({id(one): one for one in (*virtues.values(), *usable)}.values())[:_MOST_LINES]
+    simplest = min(usable, key=lambda one: len(_axes(one)))
+    wanted = best, min(near, key=lambda one: one.peak.bytes), simplest, *usable
+    shown = list({id(one): one for one in wanted}.values())[:_MOST_LINES]
+    virtues = {"fastest": best, MOST_ROOM: min(shown, key=lambda one: one.peak.bytes)}
+    virtues |= {} if simplest is best else {"simplest": simplest}
     return [
         (one, ", ".join(name for name, holder in virtues.items() if holder is one) or None)
         for one in sorted(shown, key=lambda one: -one.rate)
@@ -40,7 +37,8 @@ def _makes_needless(simpler: Candidate, other: Candidate) -> bool:
     shards = simpler.step.layout.shard, other.step.layout.shard
     is_torchs = other.step.layout.pp > 1 and shards == ("fsdp", "zero1")
     is_simpler = _axes(simpler) < _axes(other) or (is_torchs and _axes(simpler) == _axes(other))
-    return is_simpler and WORTH_IT * simpler.rate >= other.rate
+    more = max(len(_axes(other) - _axes(simpler)), 1)
+    return is_simpler and WORTH_IT**more * simpler.rate >= other.rate
 
 
 def _axes(candidate: Candidate) -> frozenset[str]:

@@ -15,6 +15,7 @@ TERMS = {
     "chunked_loss": "A chunked loss holds an eighth of the logits at a time.",
     "batch": "The samples that one replica works on at once.",
     "accumulation": "The micro-batches whose gradients are added up for one optimizer step.",
+    "global_batch": "The samples in one optimizer step, on all the GPUs.",
     "weight_bytes": "The weights on one GPU.",
     "cache_bytes": "The KV cache of one sequence at its longest, on one GPU.",
     "sequences": "The requests that all the replicas run at once.",

@@ -1,6 +1,7 @@
 """A plan for training: its lines, and why the first is chosen."""
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from torch.nn import Module
@@ -36,9 +37,10 @@ _USES = {
     "optimizer_bytes": "optimizer state",
     "activation_bytes": "activations and temporaries",
 }
-_DATA_ONLY = ("global_batch", "precision", "optimizer", "sequence_parallel", *_CAUSES, *_USES)
+_DATA_ONLY = ("precision", "optimizer", "sequence_parallel", *_CAUSES, *_USES)
 _ONES = (TP, CP, PP, EP, "virtual_stages", "accumulation")
 _USUAL = {**dict.fromkeys(_ONES, 1), "chunked_loss": False, "fits": True}  # not worth a column
+_MUCH = 0.25  # of a step, in communication
 _TOKENS_TIMED = 10**6
 
 
@@ -56,6 +58,7 @@ _COLUMNS = {
     "chunked_loss": Column("loss", lambda on: "chunked" if on else "whole", is_text=True),
     "batch": Column("batch", WHOLE),
     "accumulation": Column("accum.", WHOLE),
+    "global_batch": Column("global", WHOLE),
     **result.FIT_COLUMNS,
     "seconds": Column("step", units.rough_duration),
     "samples_per_second": Column("samples/s", rough),
@@ -101,7 +104,8 @@ class Training:
         best, tried = chosen[0][0], sum(map(len, layouts))
         time = self._estimate(best) if best.time else None
         answers = self._reasons(best, lines[0], time, tried) if time else self._remedies(best)
-        legends = self._legend(best), self.cluster.legend(time)
+        legends = *self._cautions(best), self._legend(best), self.cluster.legend(time)
+        usual = _USUAL | {"global_batch": lines[0].get("global_batch")}
         return Plan(
             self._heading(),
             _COLUMNS,
@@ -109,7 +113,7 @@ class Training:
             [*answers, *legends, *self.search.omissions.notes(), *self.sampler.notes.values()],
             [*self.sampler.warnings, *outlook.unfused_attention(self.first, self.cluster.peaks)],
             paper=False,
-            data_only=("room_bytes", *_DATA_ONLY, *result.constant(lines, _USUAL)),
+            data_only=("room_bytes", *_DATA_ONLY, *result.constant(lines, usual)),
             verbatim=launching.for_training(best, self.seq, self.sampler.structure) if time else "",
             cards=[
                 self._card(one, line, one is best)
@@ -120,12 +124,37 @@ class Training:
         )
 
     def _no_set_up(self) -> ValueError:
-        causes = list(map(str, self.search.omissions.causes.values()))
-        if batch := self.options.global_batch:
-            wanted = spelled("global_batch", batch)
-            causes.insert(0, f"no layout of {counted(self.gpus, 'GPU')} shares {wanted} out evenly")
-        said = "; ".join(causes) or "the choices that were given do not go together"
-        return ImpossibleError(f"no set-up can run: {said}")
+        batch, causes = self.options.global_batch, []
+        if batch:
+            causes.append(
+                f"{spelled('global_batch', batch)} must be the replicas times the batch times the"
+                f" micro-batches, as a multiple of {self.gpus:,} can be"
+            )
+        if (self.options.pp or 1) > 1:
+            causes.append(
+                "a pipeline needs as many micro-batches as stages, and a multiple of that to"
+                " interleave"
+            )
+        said = "; ".join([*causes, *map(str, self.search.omissions.causes.values())])
+        said = said or "they do not go together"
+        return ImpossibleError(f"no set-up can run{self._with_given()}: {said}")
+
+    def _with_given(self) -> str:
+        given = [spelled(name) for name in basis.CHOICES if getattr(self.options, name) is not None]
+        return f" with the given {', '.join(given)}" if given else ""
+
+    def _cautions(self, best: Candidate) -> Iterator[str]:
+        layout, batch = best.step.layout, self.options.global_batch or 0
+        if (self.seq or 0) % (ranks := layout.tp * layout.cp):
+            yield f"The sequence is split over {ranks} GPUs, so pad it to a multiple of that."
+        waits = best.time and best.time.communication > _MUCH * sum(best.time)
+        if waits and layout.tp * layout.ep > 1:
+            yield (
+                "Compute is taken to wait for all tensor- and expert-parallel communication. A"
+                " trainer that overlaps the two would be quicker."
+            )
+        if batch > self.gpus and batch % self.gpus:
+            yield f"A global batch that is a multiple of {self.gpus:,} would allow more layouts."
 
     def _line(self, one: Candidate) -> Line:
         request, layout = one.step.request, one.step.layout
@@ -183,11 +212,10 @@ class Training:
         ]
 
     def _remedies(self, nearest: Candidate) -> list[str]:
-        given = [spelled(name) for name in basis.CHOICES if getattr(self.options, name) is not None]
         found = remedies.for_training(self.model, self.search, self.gpus)
+        remedy = remedies.sentence(found, "more GPUs, LoRA or QLoRA")
         return [
-            f"Nothing fits{' with the given ' * bool(given)}{', '.join(given)}."
-            f" {remedies.sentence(found, 'more GPUs, LoRA or QLoRA')}",
+            f"Nothing fits{self._with_given()}. {remedy}",
             f"The nearest is {_described(nearest)}. {sentences.memory(_uses(nearest), None)}",
         ]
 

@@ -46,7 +46,7 @@ class ModelFacts(NamedTuple):
     """What a model's config says of it."""
 
     layers: int | None = None  # those that were built
-    all_layers: int | None = None  # those in the config, which a plan may build only some of
+    all_layers: int | None = None  # those in the config
     leading_layers: int | None = None  # those before the layers start to repeat
     layer_period: int | None = None
     heads: int | None = None

@@ -30,7 +30,10 @@ def enable(structure: Structure, style: bool | str) -> None:
     """By the model's own switch if it has one for this style, and otherwise by its blocks."""
     is_reentrant = style == REENTRANT
     with blaming(f"{name_of(structure.model)} refused checkpointing"):
-        if style != SELECTIVE and structure.family.enable_checkpointing(is_reentrant):
+        family = structure.family
+        if style == SELECTIVE and family.enable_selective_checkpointing(_selective_contexts):
+            return
+        if style != SELECTIVE and family.enable_checkpointing(is_reentrant):
             return
     options = {"context_fn": _selective_contexts} if style == SELECTIVE else {}
     recompute = partial(checkpoint, use_reentrant=is_reentrant, **options)

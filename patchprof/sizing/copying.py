@@ -76,6 +76,8 @@ def _moved(tensor: Any, device: torch.device) -> Tensor:
     if is_lazy(tensor):
         kind: Any = type(tensor)
         return kind(tensor.requires_grad, device, tensor.dtype)
+    if device.type == "meta" and type(tensor) is Parameter:  # whose values a copy would keep
+        return Parameter(torch.empty_like(tensor, device=device), tensor.requires_grad)
     data = tensor.detach().to(device, copy=True)
     return Parameter(data, tensor.requires_grad) if isinstance(tensor, Parameter) else data
 

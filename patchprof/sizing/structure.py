@@ -73,8 +73,17 @@ class Structure:
 
     @cached_property
     def head(self) -> str | None:
+        """The layer that gives a language model's logits: its library's, or else by its shape."""
         head = self.family.output_head()
+        head = self._head_by_shape() if head is None else head
         return next((name for name, module in self.modules.items() if module is head), None)
+
+    def _head_by_shape(self) -> nn.Module | None:
+        """The last linear layer, if it has an output for each row of an embedding."""
+        modules = self.modules.values()
+        *_, last = None, *(module for module in modules if type(module) is nn.Linear)
+        tables = [one.weight.shape for one in modules if isinstance(one, nn.Embedding)]
+        return last if last is not None and last.weight.shape in tables else None
 
     @cached_property
     def tables(self) -> list[str]:

@@ -28,7 +28,8 @@ def add_adapters(family: Family, rank: int, targets: Sequence[str] | None) -> li
     peft, notes = require("peft"), []
     named = [targets] if isinstance(targets, str) else list(targets or ())
     usual = peft.utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
-    if not named and getattr(config_of(family.model), "model_type", None) not in usual:
+    named = named or list(usual.get(getattr(config_of(family.model), "model_type", None), ()))
+    if not named:
         named = _in_attention(family) or [_ALL_LINEAR]
         text = (
             f"peft has no usual layers to adapt in this model, so the adapters are on"
@@ -36,7 +37,7 @@ def add_adapters(family: Family, rank: int, targets: Sequence[str] | None) -> li
             f" choose others with {spelled('lora_targets')}"
         )
         notes.append(Note("guessed_lora_targets", text))
-    chosen = _ALL_LINEAR if named == [_ALL_LINEAR] else named or None
+    chosen = _ALL_LINEAR if named == [_ALL_LINEAR] else named
     with blaming(f"peft cannot adapt this model; name its layers with {spelled('lora_targets')}"):
         peft.get_peft_model(family.model, peft.LoraConfig(r=rank, target_modules=chosen))
     return notes
@@ -57,7 +58,8 @@ def _in_attention(family: Family) -> list[str]:
 class Trainer:
     """The usual loop: the model's output stays alive until the optimizer has stepped.
 
-    Without `keeps_output`, only the loss does, as in a pipeline.
+    Without `keeps_output`, only the loss does, as in a pipeline. `vocabulary` is that of a language
+    model.
     """
 
     def __init__(
@@ -65,10 +67,11 @@ class Trainer:
         model: Module,
         forward: Callable[[Module], object],
         keeps_output: bool,
+        vocabulary: int | None = None,
         setting: Callable[[], AbstractContextManager[object]] = nullcontext,
     ) -> None:
         self.runner, self._forward = model, forward
-        self._keeps_output, self._setting = keeps_output, setting
+        self._keeps_output, self._vocabulary, self._setting = keeps_output, vocabulary, setting
         self.weights = [weight for weight in model.parameters() if weight.requires_grad]
         self.optimizer: Optimizer | None = None
         if not self.weights:
@@ -126,16 +129,22 @@ class Trainer:
     def _passes(self) -> object:
         with torch.enable_grad(), self._setting():
             output = self._forward(self.runner)
-            loss = _loss(output)
+            loss = _loss(output, self._vocabulary)
             output = output if self._keeps_output else None
             loss.backward()
         return output
 
 
-def _loss(output: object) -> torch.Tensor:
+def _loss(output: object, vocabulary: int | None) -> torch.Tensor:
+    """The model's own, or the cross-entropy of a language model's logits, or else a sum."""
     if (own := getattr(output, "loss", None)) is not None:
         return own
-    parts = [tensor.sum() for tensor in tensors_in(output) if tensor.requires_grad]
-    if not parts:
+    results = [tensor for tensor in tensors_in(output) if tensor.requires_grad]
+    if not results:
         raise ImpossibleError("no output of the model depends on its parameters, so nothing trains")
+    if results[0].shape[2:] == (vocabulary,) and all(one.dim() for one in results):
+        logits = results[0].flatten(0, 1).float()
+        targets = logits.new_zeros(len(logits), dtype=torch.int64)
+        return torch.nn.functional.cross_entropy(logits, targets)
+    parts = [tensor.sum() for tensor in results]
     return sum(parts[1:], parts[0])

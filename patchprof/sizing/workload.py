@@ -63,7 +63,9 @@ class Workload:
             setting = partial(attending_over, built.meshes.context)
         is_plain = request.engine != BUFFERS and not request.passes_only
         call = partial(self._call, args=args, kwargs=kwargs)
-        result = self._trained(training.Trainer(built.model, call, is_plain, setting))
+        head = built.structure.head and built.structure.modules[built.structure.head]
+        vocabulary = getattr(head, "out_features", None)
+        result = self._trained(training.Trainer(built.model, call, is_plain, vocabulary, setting))
         is_fp8 = request.precision == FP8 or request.fp8_matmuls
         return updates.in_fp8(result, built.structure) if is_fp8 else result
 

@@ -152,6 +152,13 @@ def test_where_nothing_serves_the_plan_says_why(llama):
     assert slow.notes[0].startswith("No set-up is quick enough") and not slow.launch
 
 
+def test_gpus_that_make_no_whole_replica_are_left_idle(llama):
+    plan = patchprof.plan(llama, decode=True, hardware="H100", gpus=3, seq=2000, output=300)
+    assert (plan.rows()[0]["gpus"], "1 left idle" in plan.notes[0]) == (2, True)
+    with pytest.raises(ValueError, match="links of the given peaks are not known"):
+        patchprof.plan(llama, decode=True, hardware=Peaks(1e15, 3e12, 80 * 2**30), gpus=4)
+
+
 def test_more_sequences_are_served_than_one_sizing_can_take(spec):
     row = serve(spec("llama", num_hidden_layers=1), hardware=gpu(2**14 * MIB), seq=256)
     assert row["batch"] * 256 > MOST_TOKENS and row["fits"]

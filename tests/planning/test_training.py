@@ -146,6 +146,14 @@ def test_where_nothing_fits_the_plan_says_what_would(spec):
     assert "with the given shard=, tp=, pp=" in pinned.notes[0] and not pinned.launch
 
 
+def test_a_sharding_that_is_given_is_kept_and_any_length_can_be_split(spec):
+    model = spec("llama")
+    rows = patchprof.plan(model, hardware="H100", gpus=2, shard="ddp").rows()
+    assert {row["shard"] for row in rows} == {"ddp"}
+    plan = patchprof.plan(model, hardware="H100", gpus=2, tp=2, seq=127)
+    assert plan.rows()[0]["fits"] and "pad it to a multiple" in " ".join(plan.notes)
+
+
 def test_a_model_that_takes_no_tokens():
     plan = patchprof.plan(nn.Linear(64, 64), hardware=gpu(MIB), inputs="1x64")
     [row] = plan.rows()
@@ -184,6 +192,8 @@ def test_a_users_own_model_gets_a_pipeline_and_tokens():
         ("--hardware H100 --decode --cache-dtype int4", "fp8"),
         ("--hardware H100 --hardware B200", "only a plan for serving"),
         ("--hardware H100 --gpus 7 --global-batch 4", "--global-batch 4"),
+        ("--hardware H100 --gpus 2 --pp 2 --accumulation 1", "as many micro-batches as stages"),
+        ("--hardware A100 --precision fp8-mixed", "no FP8 rate"),
         ("--hardware H100 --tokens 1,500B", "ambiguous"),
         ("--hardware H100 --seq 4k", "1024"),
         ("--hardware H100 --efficiency matmul=80", "up to 1"),

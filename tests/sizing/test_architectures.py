@@ -4,7 +4,7 @@ import pytest
 
 import patchprof
 from patchprof.sizing.request import Request
-from patchprof.sizing.size import run
+from patchprof.sizing.size import run, survey
 
 pytest.importorskip("transformers")
 
@@ -72,7 +72,8 @@ def test_settings_that_need_a_gpu(tmp_path):
 def test_a_decode_step_is_labelled_and_its_prefill_may_not_fit(tmp_path):
     p = sized("llama", tmp_path, {}, decode=True, batch=8)
     assert "one decode step" in p.table()
-    assert "but that of a prefill" in p.report(device=patchprof.Peaks(1, 1, p.peak_bytes))
+    report = p.report(device=patchprof.Peaks(1, 1, p.peak_bytes))
+    assert "but that of a prefill" in " ".join(report.split())
 
 
 @pytest.mark.parametrize(
@@ -136,5 +137,10 @@ def test_the_planners_short_cuts(tmp_path):
     p = run(spec, Request(layers=2, prefill=True, seq=16, batch=3))
     assert p.macs("lm_head") == 3 * 32 * 128
     assert p.extras["kv_cache_bytes"] == 2 * 2 * 3 * 16 * 16 * 4
-    pattern = [p.extras[key] for key in ("layers", "all_layers", "layer_period", "leading_layers")]
-    assert pattern == [2, 6, 2, 0]
+    whole = survey(spec, Request()).family.facts()
+    assert (p.extras["layers"], whole.all_layers, whole.layer_period, whole.leading_layers) == (
+        2,
+        6,
+        2,
+        0,
+    )

@@ -129,6 +129,29 @@ def test_a_users_own_model_is_checkpointed_by_its_blocks_and_has_tokens():
     assert (plain.input.seq, plain.input.tokens) == (32, 64)
 
 
+def test_a_users_own_language_model_has_a_cross_entropy():
+    model, ids = (
+        nn.Sequential(nn.Embedding(4096, 16), nn.Linear(16, 4096)),
+        torch.ones(2, 32).long(),
+    )
+    with patchprof.profile(model, memory=True) as real:
+        logits = model(ids)
+        nn.functional.cross_entropy(logits.flatten(0, 1), ids.flatten()).backward()
+    whole, chunked = size_own(model), size_own(model, chunked_loss=True)
+    assert whole.peak_bytes == pytest.approx(real.peak_bytes, rel=0.01)
+    assert chunked.macs() == whole.macs() == real.macs() and chunked.peak_bytes < whole.peak_bytes
+
+
+def test_selective_checkpointing_of_a_decoder_that_would_fill_a_cache(size):
+    p = size("whisper", seq=8, checkpointing="selective")
+    assert 0 < p.macs(phase="recompute") < p.macs(phase="forward")
+
+
+def test_adapters_on_a_mixture(size):
+    pytest.importorskip("peft")
+    assert size("mixtral", lora=4).params(trainable=True) == 2 * 4 * ((32 + 32) + (32 + 16))
+
+
 def test_sequence_parallelism_agrees_with_torchs(size, real):
     p, rank = size(tp=2, sequence_parallel=True, optimizer="none"), real[0]["sequence"]
     assert (p.macs(), p.params(), p.params(local=True)) == (

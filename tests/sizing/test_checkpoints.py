@@ -284,8 +284,8 @@ def test_code_that_runs_every_expert(tmp_path):
 
 def test_a_gpu_that_would_not_fuse_attention(tmp_path):
     p = size(written(tmp_path), dtype="fp16")
-    assert "no fused attention" in p.report(device="T4")
-    assert "no fused attention" not in p.report(device="H100")
+    old, new = (" ".join(p.report(device=name).split()) for name in ("T4", "H100"))
+    assert "no fused attention" in old and "no fused attention" not in new
 
 
 def test_a_torch_that_would_not_fuse_attention(tmp_path):

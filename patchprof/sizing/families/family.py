@@ -68,6 +68,10 @@ class Family:
         """Returns whether the model has a switch for this kind."""
         return False
 
+    def enable_selective_checkpointing(self, contexts: Callable[[], object]) -> bool:
+        """`contexts` is the ``context_fn`` of torch's ``checkpoint``."""
+        return False
+
     def quantized_dtype(self) -> torch.dtype | None:
         """The type of a quantised model's other weights, if loading would change it."""
         return None

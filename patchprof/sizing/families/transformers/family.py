@@ -60,10 +60,17 @@ class Transformers(Family):
         return [Note("layer_drop", "LayerDrop is off, so that every layer counts")] * bool(rates)
 
     def enable_checkpointing(self, is_reentrant: bool) -> bool:
+        return self._checkpoint_with(use_reentrant=is_reentrant)
+
+    def enable_selective_checkpointing(self, contexts: Callable[[], object]) -> bool:
+        return self._checkpoint_with(use_reentrant=False, context_fn=contexts)
+
+    def _checkpoint_with(self, **options: object) -> bool:
+        """Its switch also keeps a block from writing to a cache twice."""
         if not getattr(self.model, "supports_gradient_checkpointing", False):
             return False
         newer = getattr(self.model, "activation_checkpointing_enable", None)
-        (newer or self.model.gradient_checkpointing_enable)({"use_reentrant": is_reentrant})
+        (newer or self.model.gradient_checkpointing_enable)(options)
         return True
 
     def quantized_dtype(self) -> torch.dtype | None:
