@@ -35,7 +35,7 @@ PLANS = [
 ]
 MOST_TRAINING, MOST_SERVING = 2.5, 2  # times the imports
 MOST_GIB = 1.5
-ROUNDS = 3
+ROUNDS = 2
 
 
 def cost(*arguments):

@@ -167,7 +167,8 @@ class Choices:
             return [(self._shard or "fsdp", given.shard_group)]
         if layout.copies == 1:
             is_forced = layout.gpus == (given.tp or 1) * (given.pp or 1)
-            shard = (self._shard or "fsdp") if layout.splits else None
+            usual = "zero1" if self.base.precision == MASTER else "fsdp"
+            shard = (self._shard or usual) if layout.splits else None
             return [(shard, None)] if is_forced or not self._shard else []
         shards = [self._shard] if self._shard else self._usual_shardings(layout)
         groups = self._groups(layout) if "fsdp" in shards else []

@@ -162,7 +162,7 @@ class Training:
         line = {
             **{key: value for key, value in layout._asdict().items() if key in _COLUMNS},
             **{key: getattr(request, key) for key in choices},
-            "shard": layout.shard or "none",
+            "shard": request.shard or "none",
             "batch": one.batch if one.time else 0,
             "accumulation": one.micro_batches,
             **self.cluster.fit(one.peak.bytes),

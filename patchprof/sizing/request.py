@@ -228,7 +228,7 @@ class Request(SizeOptions):
     @property
     def has_master_copy(self) -> bool:
         """Whether the weights are 16-bit, and the optimizer steps a float32 copy of them."""
-        is_fsdp = self.layout.shard in ("zero2", "fsdp")
+        is_fsdp = self.shard in ("zero2", "fsdp")
         return self.engine == BUFFERS and (self._is_mixed and is_fsdp or self.precision == MASTER)
 
     @property

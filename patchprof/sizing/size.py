@@ -56,7 +56,7 @@ def size(model: str | Module, options: SizeOptions) -> Profile:
 def survey(model: str | Module, request: Request) -> Structure:
     """Of the model as it is built, which is not run."""
     source = _source(model, request)
-    with isolated(), weightless():
+    with isolated(), weightless() as values, values.forgetting_large():
         return Structure(build(source, torch.device("meta")))
 
 

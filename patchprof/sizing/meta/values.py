@@ -57,7 +57,7 @@ class KnownValues(compat.OwnMode):
         )
         self.masks = masks.Masks(self.value_if_known)
         self._names: dict[int, str] = {}
-        self._is_paused = False
+        self._is_paused, self._largest_known = False, LARGEST_KNOWN
         self._most_integers = 0  # in a known tensor that is over the usual limit
         self.largest = 0  # the bytes of the largest result so far
         self.shared_heads: tuple[int, int] | None = None  # attention's, of queries and of keys
@@ -77,6 +77,15 @@ class KnownValues(compat.OwnMode):
             yield
         finally:
             self._is_paused = False
+
+    @contextmanager
+    def forgetting_large(self) -> Iterator[None]:
+        """For building a model that will not run. Each router's zeros would take real memory."""
+        self._largest_known = _LARGEST_FILLED
+        try:
+            yield
+        finally:
+            self._largest_known = LARGEST_KNOWN
 
     def assume(self, tensor: Tensor, assumption: str) -> None:
         if known := self._known.get(tensor.untyped_storage()):
@@ -226,7 +235,7 @@ class KnownValues(compat.OwnMode):
         is_by_token = (
             not tensor.is_floating_point() and size <= self._most_integers * tensor.itemsize
         )
-        return size <= LARGEST_KNOWN or is_by_token
+        return size <= self._largest_known or is_by_token
 
     def _assume_even_choices(self, name: str, indices: Tensor, scores: Tensor, *args: Any) -> None:
         """Each row takes the next choices in turn, as a well-balanced router would."""

@@ -51,7 +51,9 @@ def _layers(model: Module) -> ModelFacts:
     if not (stack := stack_of(model)):
         return ModelFacts()
     shapes = [[weight.shape for weight in layer.parameters()] for layer in stack]
-    kinds = list(zip(shapes, *per_layer_lists(config).values(), strict=True))
+    # A list of every layer's number, such as those that have experts, tells none apart.
+    settings = (one for one in per_layer_lists(config).values() if one != list(range(len(one))))
+    kinds = list(zip(shapes, *settings, strict=True))
     _, leading, period = min(
         (leading + 2 * period, leading, period)
         for leading in range(len(kinds))
