@@ -59,7 +59,8 @@ def commands():
             if group.description:
                 yield paragraph(group.description)
             for action in (a for a in group._group_actions if a.dest != "help"):
-                yield f"``{spelling(action)}``\n{paragraph(action.help, ' ' * 4)}"
+                text = action.help.replace("%%", "%")
+                yield f"``{spelling(action)}``\n{paragraph(text, ' ' * 4)}"
 
 
 def spelling(action):
