@@ -19,7 +19,7 @@ from .server import PREFILL_CHUNK, Model
 
 Flags = Mapping[str, object]  # True stands for a flag with no value, and None or False for none
 _TORCHTITAN = (
-    "torchtitan 0.2's flags, for a model that it has. Later releases take them in a recipe."
+    "Flags for torchtitan 0.2, if it implements this model. Later releases take them in a recipe."
 )
 _VLLM_TYPES: dict[str | None, str] = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 _VLLM_METHODS: dict[str | None, str] = {"fp8": "fp8", "nf4": "bitsandbytes"}
@@ -193,4 +193,6 @@ def for_serving(spec: object, model: Model, line: Line) -> str:
         "kv-cache-dtype": model.cache_share < 1 and "fp8",
     }
     first = f". Give it a checkpoint that is already in {method}" * (method in ("int8", "mxfp4"))
+    if most > line["batch"]:
+        first += f". It admits {most:,} requests at once, of which the plan uses {line['batch']:,}"
     return command(f"# Each replica, with vLLM{first}\nvllm serve {name}", flags)

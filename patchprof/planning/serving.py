@@ -306,7 +306,7 @@ def _card(trial: _Trial, is_choice: bool) -> Card:
     figures = [
         counted(line["gpus"], "GPU"),
         line["batch"] and f"{rough(line['tokens_per_second'])} tokens/s",
-        line.get(_PRICE) and f"{line[_PRICE]:,.3g} for a million tokens",
+        line.get(_PRICE) and f"a million tokens cost {line[_PRICE]:,.3g}",
     ]
     tags, figure = result.tags_of(line, is_choice), sentences.listed(figures)
     return Card(str(trial), tags, figure, trial.causes, trial.uses, cluster.memory, cluster.usable)

@@ -224,8 +224,9 @@ class Training:
         peak = roofline.mfu_peak(macs, Counter([self.peaks])).name if macs and best.time else ""
         fusing = f" The code runs eagerly; {spelled('compile', True)} plans for fused kernels."
         return (
-            "The batch is one replica's micro-batch, and a step is a whole update. The peak is the"
-            " fullest GPU's. Rates are for all the GPUs."
+            "The batch is one replica's micro-batch, and the peak is that of the fullest GPU."
+            + " A step is a whole optimizer update, and rates are for all the GPUs."
+            * bool(best.time)
             + f" The MFU is a share of the peak of the {peak}." * bool(peak)
             + fusing * (not self.options.compile)
         )
