@@ -174,9 +174,10 @@ def _with_estimates(table: Listing, profiles: list[Profile], device: str | Peaks
         {**line, **outlook.figures(profile, own)}
         for line, profile, own in zip(table.lines, profiles, peaks, strict=True)
     ]
-    legend = dict.fromkeys(sentence for own in peaks for sentence in outlook.legend(own))
     columns = {**table.columns, **outlook.COLUMNS}
-    return replace(table, columns=columns, lines=lines, notes=[*legend, *table.notes])
+    return replace(
+        table, columns=columns, lines=lines, notes=[*outlook.legend(*peaks), *table.notes]
+    )
 
 
 def _check_selection(selection: Selection) -> None:

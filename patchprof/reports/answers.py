@@ -8,6 +8,7 @@ from ..hardware import estimate, fitting, roofline
 from ..hardware.devices import Peaks
 from ..results import units
 from ..results.measurements import Measurements
+from ..results.records import SIZING
 from . import advising, outlook
 
 _VERDICTS = {
@@ -44,6 +45,8 @@ def _fit(profile: Measurements, peaks: Peaks, phase: str | None) -> Answer | Non
         detail += f" That does not leave {fitting.room(peaks.memory)}."
     if verdict != fitting.DOES_NOT_FIT:
         detail += outlook.mixed_precision(profile, peaks.memory)
+    elif profile.kind == SIZING:
+        detail += " The command patchprof plan looks for a set-up that fits."
     answer, tone = _VERDICTS[verdict]
     question = f"Memory on {peaks.name}" + ", all phases" * bool(phase)
     return Answer("fits", question, answer, detail, tone)

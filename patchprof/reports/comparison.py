@@ -109,7 +109,7 @@ class Comparison:
         return said + _spread(self.old, self.new)
 
     def _by_side(self, say: Callable[[Measurements], list[str]]) -> list[str]:
-        old, new = say(self.old), say(self.new)
+        old, new = ([line.removeprefix("Note: ") for line in say(p)] for p in (self.old, self.new))
         return [
             *(f"{'Both' if line in new else 'Old'}: {line.strip()}" for line in old),
             *(f"New: {line.strip()}" for line in new if line not in old),
@@ -194,7 +194,8 @@ def _listing(title: str, found: list[Change], keys: Sequence[str], most: int | N
         ]
         for change in found[:most]
     ]
-    titles = [title, "status", f"old {name}", f"new {name}", "change", *(t for t, _ in beside)]
+    titles = [title, "status", f"old {name}", f"new {name}", "change"]
+    titles += [f"+/- {other}" for other, _ in beside]
     if len(found) > len(cells):
         cells.append([f"... {len(found) - len(cells):,} more"] + [""] * (len(titles) - 1))
     return _Section(titles, cells, [True, True] + [False] * (len(titles) - 2))

@@ -27,6 +27,7 @@ class Listing:
     said_once: Sequence[str] = ()  # a column of these that never varies becomes a sentence
     data_only: Sequence[str] = ()  # the columns that only `rows` and CSV have
     verbatim: str = ""  # text to copy, which comes last
+    named_by: str = ""  # the column that tells the rows apart, if one does
 
     def rows(self) -> list[Line]:
         """Plain dictionaries, with exact figures."""
@@ -35,8 +36,8 @@ class Listing:
 
     def report(self) -> str:
         """Text for a terminal."""
-        grid = text.grid(*tables.laid_out(self._shown(), self.lines))
-        blocks = text.wrapped([self.heading]), grid, text.wrapped(self._remarks())
+        grids = (text.grid(*tables.laid_out(part, self.lines)) for part in self._parts())
+        blocks = text.wrapped([self.heading]), *grids, text.wrapped(self._remarks())
         return "\n\n".join("\n".join(b) for b in (*blocks, self.verbatim.splitlines()) if b)
 
     def table(self, format: str = "markdown", *, paper: bool | None = None) -> str:
@@ -64,6 +65,26 @@ class Listing:
     def save(self, path: str | os.PathLike[str], *, paper: bool | None = None) -> None:
         """Write ``.txt``, ``.html``, ``.csv``, ``.md``, ``.rst`` or ``.tex``."""
         formats.save(path, self._writers(paper))
+
+    def _parts(self) -> list[dict[str, Column]]:
+        """Columns that would squeeze the rows' names go on in another table, with those names."""
+        shown = self._shown()
+        if self.named_by not in shown:
+            return [shown]
+        titles, cells, _ = tables.laid_out(shown, self.lines)
+        widths = {  # tabulate pads a title by 2, and puts 2 between columns
+            key: max(len(title) + 2, *map(len, texts)) + 2
+            for key, title, *texts in zip(shown, titles, *cells, strict=True)
+        }
+        name = {self.named_by: shown.pop(self.named_by)}
+        room = text.WIDTH + 2 - min(widths[self.named_by], text.WIDTH // 2)
+        parts, used = [dict(name)], 0
+        for key, column in shown.items():
+            if used and used + widths[key] > room:
+                parts, used = [*parts, dict(name)], 0
+            parts[-1][key] = column
+            used += widths[key]
+        return parts
 
     def _page_values(self) -> dict[str, object]:
         shown = self._shown()

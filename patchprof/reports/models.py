@@ -62,6 +62,7 @@ def listing(
         warnings=_once_each({name: shortfall(p) for name, p in named.items()}),
         leading=("model", *extra),
         said_once=_DESCRIPTIONS,
+        named_by="model",
     )
 
 

@@ -41,9 +41,13 @@ def highest_peak(profile: Measurements) -> int:
     return max(profile.peak_bytes or 0, profile.generation.prefill_peak_bytes or 0)
 
 
-def legend(peaks: Peaks) -> list[str]:
-    """What a table with `COLUMNS` says of them."""
-    return [f"Estimates are for {peaks.name}.", *([room(peaks.memory)] if peaks.memory else [])]
+def legend(*peaks: Peaks) -> list[str]:
+    """What a table with `COLUMNS` says of them, given one device's peaks for each of its rows."""
+    first = peaks[0]
+    name = first.name
+    if any(one.name != name for one in peaks):
+        name = f"{name.rpartition(' (')[0] or name}, at each row's own precision"
+    return [f"Estimates are for {name}.", *([room(first.memory)] if first.memory else [])]
 
 
 def room(memory: int) -> str:
@@ -81,12 +85,12 @@ def likely(time: Estimate) -> str:
 def basis(time: Estimate, peaks: Peaks) -> str:
     """Where the estimate does not rest on this device's own measurements. It may be empty."""
     if not peaks.curves:
-        return "Its kernels were not benchmarked, so typical efficiencies are assumed."
+        return "This device's kernels were not benchmarked, so typical efficiencies are assumed."
     kinds = defaultdict(list)
     for kind, source in time.borrowed.items():
         kinds[source].append(kind)
     said = "; ".join(f"{', '.join(names)} from the {source}" for source, names in kinds.items())
-    return said and f"Efficiencies that were not measured on it are borrowed: {said}."
+    return said and f"Efficiencies not measured on this GPU are borrowed: {said}."
 
 
 def widening(profile: Measurements, peaks: Peaks) -> str:

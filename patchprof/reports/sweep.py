@@ -102,7 +102,7 @@ def with_chart(
     if models > 1:
         table = replace(table, heading=f"The cost of {models} models, by {_AXES[axis]}.")
     subject = f" Task: {circumstances.task(first)}."
-    subject += f" Estimates are for {peaks.name}." if peaks else ""
+    subject += f" {table.notes[0]}" if peaks else ""  # the legend's sentence on the device
     return Sweep(**vars(table), panels=panels, series=list(series), subject=subject)
 
 

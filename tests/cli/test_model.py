@@ -154,6 +154,17 @@ def test_a_chart_of_several_models_has_a_line_each_and_their_names_stay_text(cli
     assert f"narrow, batch size 100: {(2 * ROW + 4) / 10} K" in texts
 
 
+def test_a_wide_table_keeps_its_names_whole_and_names_its_device_once(cli):
+    pytest.importorskip("timm")
+    models = "timm:test_vit timm:test_efficientnet"
+    status, out, _ = cli(f"model {models} --image 32,64 --hardware L4 -o s.svg")
+    assert status == 0 and max(map(len, out.splitlines())) <= 120
+    assert out.count("test_efficientnet, image 64x64") == 2 and "fits (est.)" in out
+    said = "Estimates are for L4, at each row's own precision."
+    assert out.count("Estimates are for") == 1 and said in out
+    assert said in "".join(ElementTree.parse("s.svg").getroot().itertext())
+
+
 def test_a_chart_needs_a_sweep(cli):
     status, _, err = cli("model nets.py:narrow --input 1x8 -o s.svg")
     assert status == 2 and "a chart needs a sweep" in err
