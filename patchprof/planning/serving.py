@@ -266,13 +266,11 @@ class Serving:
             if self.options.output
             else f"Tokens/s count decoding alone; {spelled('output')} adds the prefills."
         )
-        yield (
-            "Weights, cache and peak are one GPU's, and the batch is one replica's. The first token"
-            " is a lone prompt's, with no queue, and the next is at that batch. "
-            + prefills
-            * bool(self.gpus)
-        ).strip()
+        times = "The first token is a lone prompt's, with no queue, and the next is at that batch. "
         batch, work = best.line["batch"], self.model.decode.profile
+        speeds = times + prefills * bool(self.gpus) if batch else ""
+        whose = "Weights, cache and peak are one GPU's, and the batch is one replica's."
+        yield f"{whose} {speeds}".strip()
         yield best.replica.cluster.legend(best.replica.step(batch) if batch else None)
         peaks = (devices.peaks_for(work, cluster.device) for cluster in self.clusters)
         yield from dict.fromkeys(outlook.widening(work, one) for one in peaks)
