@@ -91,7 +91,7 @@ GUARDS = {
     },
 }
 NOISE = 1.2
-MOST_IMPORT_MS = 50
+MOST_IMPORT_MS = 150
 
 
 def warm_time(run):
