@@ -7,7 +7,7 @@ from dataclasses import dataclass, fields
 from typing import NamedTuple
 
 from ..results import names
-from ..results.layout import PP, Layout, blocks_compute
+from ..results.layout import PP, TP, Layout, blocks_compute
 from ..results.measurements import Measurements
 from ..results.records import BACKWARD, COLLECTIVE, FORWARD, OPTIMIZER, RECOMPUTE, Operator, Work
 from ..results.setup import Setup
@@ -25,6 +25,9 @@ BUBBLE = "pipeline bubble"
 _PART_OF = {ATTENTION: _ATTENTION, DECODING: _ATTENTION, curves.OTHER: _TRAFFIC}
 # Recomputation runs inside the backward pass, so communication overlaps the two together.
 STRETCHES = ((FORWARD,), (RECOMPUTE, BACKWARD), (OPTIMIZER,))
+# Python stands around each tensor-parallel collective of a training step: autograd functions, or
+# DTensor's dispatch. It takes the host as long as this many kernels' launches.
+_TENSOR_PARALLEL_LAUNCHES = 50
 _NOTABLE = 0.05  # a borrowed curve with less of the time than this is not worth a remark
 
 
@@ -100,9 +103,14 @@ class Costs(NamedTuple):
     blocking: float = 0.0  # in collectives that compute waits for
     background: float = 0.0  # in those that it need not wait for
 
+    @property
+    def computing(self) -> float:
+        """With the waits for the host, which runs ahead of kernels and collectives alike."""
+        return max(self.kernels, self.host - self.blocking)
+
     def elapsed(self, overlap: float, window: float = 1.0) -> float:
         """`window` is the share of the work that runs beside the background's collectives."""
-        busy = max(self.kernels, self.host) + self.blocking  # the host issues kernels ahead
+        busy = self.computing + self.blocking
         return busy + self.background - overlap * min(self.background, window * busy)
 
 
@@ -196,10 +204,10 @@ class Estimator:
     def _add_stretch(self, work: Iterable[Work], window: float) -> float:
         before = self.by_kind.copy()
         costs = self.costs(work)
-        busy, seconds = max(costs.kernels, costs.host), costs.elapsed(self.given.overlap, window)
+        busy, seconds = costs.computing, costs.elapsed(self.given.overlap, window)
         self.parts[_LAUNCHES] += busy - costs.kernels
         self.parts[_COMMUNICATION] += seconds - busy
-        if costs.host > costs.kernels:  # so no kernel's curve sets the pace
+        if busy > costs.kernels:  # so no kernel's curve sets the pace
             self.waiting += costs.host
             self.by_kind.update({kind: before[kind] for kind in curves.KERNELS})
         return seconds
@@ -218,6 +226,8 @@ class Estimator:
                 background += self._collective_seconds(work)
             else:
                 blocking += self._collective_seconds(work)
+                if self.trains and work.axis == TP:
+                    host += work.calls * _TENSOR_PARALLEL_LAUNCHES * self._launch
         return Costs(kernels, host, blocking, background)
 
     def _ways(self, load: Load) -> tuple[Load, ...]:

@@ -272,6 +272,8 @@ class Serving:
         whose = "Weights, cache and peak are one GPU's, and the batch is one replica's."
         yield f"{whose} {speeds}".strip()
         yield best.replica.cluster.legend(best.replica.step(batch) if batch else None)
+        others = {cluster.memory for cluster in self.clusters} - {best.replica.cluster.memory}
+        yield from map(outlook.room, sorted(others))
         peaks = (devices.peaks_for(work, cluster.device) for cluster in self.clusters)
         yield from dict.fromkeys(outlook.widening(work, one) for one in peaks)
         if self.model.holds_scores:

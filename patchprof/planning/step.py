@@ -95,8 +95,8 @@ class Step:
             estimate.window(self.layout, micro_batches),
         )
         seconds = [one.elapsed(overlap, window) for one in stretches]
-        busy = sum(max(one.kernels, one.host) for one in stretches)
-        again = max(stretches[1].kernels, stretches[1].host) - max(backward.kernels, backward.host)
+        busy = sum(one.computing for one in stretches)
+        again = stretches[1].computing - backward.computing
         return sum(seconds[:2]), Time(busy - again, again, sum(seconds) - busy, 0.0)
 
     def _work(self, piece: Piece, batch: int) -> Iterator[tuple[Key, Iterable[Work]]]:

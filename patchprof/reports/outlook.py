@@ -17,6 +17,8 @@ from .columns import Column
 
 _FITS = {fitting.FITS: True, fitting.TIGHT: fitting.TIGHT, fitting.DOES_NOT_FIT: False}
 _NEGLIGIBLE = 0.005  # a share that rounds to 0%
+# A matmul can be memory-bound too, so "memory traffic" would read as the whole of that time.
+_PART_NAMES = {"matmuls": "matmuls and convolutions", "memory traffic": "small operators"}
 COLUMNS = {
     "least_seconds": Column("least time (est.)", units.duration),
     "estimated_seconds": Column("likely time (est.)", units.rough_duration),
@@ -75,7 +77,7 @@ def likely(time: Estimate) -> str:
     seconds, low, high = map(units.rough_duration, (time.seconds, time.low, time.high))
     parts = sorted(time.parts.items(), key=lambda part: -part[1])
     shares = (
-        f"{part / time.seconds:.0%} in {name}"
+        f"{part / time.seconds:.0%} in {_PART_NAMES.get(name, name)}"
         for name, part in parts
         if part > _NEGLIGIBLE * time.seconds
     )

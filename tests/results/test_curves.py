@@ -129,7 +129,7 @@ def test_a_report_gives_two_digits_the_range_and_the_parts():
     time = p.estimate(gpu())
     assert time.seconds == pytest.approx(200) and time.low * 1.0001 >= 123.4 + 40 + 36.6
     assert time.low <= time.seconds < time.high < 2 * time.seconds
-    parts = "with 62% in matmuls, 20% in attention, 18% in memory traffic"
+    parts = "with 62% in matmuls and convolutions, 20% in attention, 18% in small operators"
     assert f"likely 200 s (200 s to {round(time.high, -1):.0f} s), {parts}." in header(p, gpu())
 
 

@@ -320,3 +320,18 @@ def test_an_impossible_set_up_gets_one_line(size, options, cause):
 def test_a_model_that_lacks_the_parts(options):
     with pytest.raises(ImpossibleError, match="Linear has no"):
         patchprof.size(nn.Linear(8, 8), inputs="2x8", train=True, **options)
+
+
+def test_a_small_share_of_a_layer_waits_for_the_python_around_its_collectives(size):
+    """A layer has two gathers and two scatters in each pass, of 50 launches each."""
+    instant = Peaks(1e30, 1e30, link=1e30, network=1e30)
+
+    def launches(layers, **options):
+        p = size(changes=dict(num_hidden_layers=layers), optimizer="none", **options)
+        return p.estimated_seconds(instant, launch=1e-6, hop=0) / 1e-6
+
+    whole, split = (
+        launches(3, **options) - launches(2, **options)
+        for options in ({}, dict(tp=2, sequence_parallel=True))
+    )
+    assert split - whole == pytest.approx(8 * 50, rel=0.05)  # and a few kernels
