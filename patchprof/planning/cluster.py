@@ -19,7 +19,8 @@ class Cluster:
     price: float | None = None  # of one for an hour
 
     def __post_init__(self) -> None:
-        self.peaks = devices.peaks_at(self.device, {"fp16": 1})
+        device = self.device
+        self.peaks = device if isinstance(device, Peaks) else devices.peaks_at(device, {"fp16": 1})
         if not (self.peaks.memory and self.peaks.bandwidth):
             raise ValueError(
                 "a plan needs the device's bandwidth and memory; give "
@@ -30,7 +31,7 @@ class Cluster:
             )
         self.memory, self.usable = self.peaks.memory, fitting.usable_bytes(self.peaks.memory)
         self.name = self.peaks.name.removesuffix(" (fp16)")
-        lacks_bf16 = self.peaks.rates and "bf16" not in self.peaks.rates
+        lacks_bf16 = "fp16" in self.peaks.rates and "bf16" not in self.peaks.rates
         self.half = "fp16" if lacks_bf16 else "bf16"
 
     def holds(self, peak: float) -> bool:

@@ -82,9 +82,10 @@ class _Transit(NamedTuple):
     made: float  # its gradients, until FSDP has reduced them
     reduced: float
     kept: float  # its gradients from then on
+    lingering: float  # the part of `reduced` that FSDP holds while the next block runs
 
 
-_NOTHING = _Transit(0, 0, 0, 0)
+_NOTHING = _Transit(0, 0, 0, 0, 0)
 _Point = tuple[float, float]  # the gradients made so far, and all that will go again
 
 
@@ -104,7 +105,10 @@ class Peaks:
 
     def _transit(self, holdings: list[Holding]) -> _Transit:
         uses = "working", "working_gradients", "reduced", "gradients"
-        found = _Transit(*(sum(getattr(one, use) for one in holdings) for use in uses))
+        sums = (sum(getattr(one, use) for one in holdings) for use in uses)
+        # Experts with replicas of their own are a unit that is reduced before the rest of a block.
+        last = (one.reduced for one in holdings if one.replicas == holdings[0].replicas)
+        found = _Transit(*sums, lingering=sum(last))
         return found if self._is_fsdp else _NOTHING._replace(kept=found.kept)
 
     def highest(self, batch: int, micro_batches: int) -> Peak:
@@ -123,7 +127,9 @@ class Peaks:
         share = piece.output_bytes * samples * piece.is_block / layout.tp
         rest = share * (layout.tp - 1)
         inputs, kept = piece.regions * rest, 0.0
-        if request.checkpointing == SELECTIVE and not request.compile:
+        if request.checkpointing == SELECTIVE and request.compile:  # all scatters but the last
+            kept = max(piece.regions - 1, 0) * share * (layout.tp > 1)
+        elif request.checkpointing == SELECTIVE:
             kept = piece.regions * (rest / 2 + share) * (layout.tp > 1)
             kept += 2 * piece.routed_bytes * samples / layout.tp * (layout.ep > 1)
         beyond = kept + inputs + rest
@@ -210,11 +216,12 @@ class Peaks:
             if piece is self._last:
                 yield 0.0, base + late + ahead
             elif not piece.is_block:
-                yield made - kept(piece), base + late + head + block.reduced
+                yield made - kept(piece), base + late + head + block.lingering
             else:  # half of its own gradients are taken to be made when its activations peak
-                running = base + head + ahead + own.reduced + own.made
-                yield made - own.kept * self._is_fsdp, running + own.gathered + late - own.made / 2
-                yield made, running
+                running = base + head + ahead + own.made
+                busiest = running + own.lingering + own.gathered + late - own.made / 2
+                yield made - own.kept * self._is_fsdp, busiest
+                yield made, running + own.reduced
         yield everything + root.kept, root.made + root.reduced
 
 

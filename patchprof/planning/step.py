@@ -102,7 +102,7 @@ class Step:
     def _work(self, piece: Piece, batch: int) -> Iterator[tuple[Key, Iterable[Work]]]:
         """A piece's in one micro-batch, in groups that depend on different things."""
         layout, engine, style = self.layout, self._engine, self.request.checkpointing
-        samples = batch / layout.cp
+        samples, outlines = batch / layout.cp, self._clock.outlines
         yield (piece, samples, layout.tp), piece.work_at(layout, samples, of_experts=False)
         yield (
             (piece, samples, layout.tp, layout.ep),
@@ -112,6 +112,13 @@ class Step:
             (piece, samples, layout.tp, layout.ep, layout.cp, style),
             transfers.of_activations(piece, layout, samples, self._hidden, style),
         )
+        if layout.tp > 1 and piece is self.pieces[-1] and outlines.sampler.structure.head:
+            tokens, is_chunked = (
+                samples * (outlines.first.input.seq or 1),
+                self.request.chunked_loss,
+            )
+            loss = transfers.of_the_loss(layout, tokens, bool(is_chunked))
+            yield (loss,), [loss]
         for held in self._held[piece]:
             key = held[:-1], engine.name, layout.shard, piece.is_block
             yield key, transfers.of_weights(held, engine, piece.is_block)

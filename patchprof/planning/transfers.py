@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from ..hardware.routes import ALL_GATHER, ALL_REDUCE, ALL_TO_ALL, RECEIVE, REDUCE_SCATTER, SEND
 from ..results.layout import CP, EP, TP, Layout
 from ..results.records import BACKWARD, COLLECTIVE, FORWARD, OPTIMIZER, RECOMPUTE, Operator, Work
+from ..sizing import losses
 from ..sizing.checkpointing import SELECTIVE
 from ..sizing.request import BUFFERS, DDP, FSDP
 from .holdings import Engine, Holding, Replicas
@@ -15,6 +16,7 @@ _COLLECTIVES = ALL_GATHER, ALL_REDUCE, ALL_TO_ALL, REDUCE_SCATTER, SEND, RECEIVE
 OPERATORS = {COPY: Operator("copy", False)} | dict.fromkeys(
     _COLLECTIVES, Operator(COLLECTIVE, False)
 )
+_FLOAT32 = 4  # bytes
 _BUCKET = 25 * 2**20  # bytes, in DDP
 _MOST_BUCKETS = 200  # since one holds at least a whole matrix
 
@@ -77,6 +79,13 @@ def _of_tensor_axis(
     for phase in scattering:
         stops_early = phase == RECOMPUTE and calls and not piece.routed_bytes  # before the last
         yield collective(phase, REDUCE_SCATTER, calls - stops_early, size, group)
+
+
+def of_the_loss(layout: Layout, tokens: float, is_chunked: bool) -> Work:
+    """With the vocabulary split, the ranks share some statistics of each token's logits."""
+    chunks = losses.CHUNKS if is_chunked else 1
+    calls, size = losses.STATISTICS * chunks, _FLOAT32 * tokens / chunks
+    return collective(FORWARD, ALL_REDUCE, calls, size, along(TP, layout))
 
 
 def of_weights(held: Holding, engine: Engine, is_block: bool) -> Iterator[Work]:

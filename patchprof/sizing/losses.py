@@ -15,7 +15,7 @@ from ..compat import distributed
 from .parallel.exchanges import SEQUENCE, gather
 
 CHUNKS = 8
-_STATISTICS = 3  # of each token's logits: the largest, the sum of exponentials, and the target's
+STATISTICS = 3  # of each token's logits: the largest, the sum of exponentials, and the target's
 Loss = Callable[[Tensor], Tensor]
 
 
@@ -37,7 +37,7 @@ def move_into(head: nn.Module, is_chunked: bool, vocabulary: ProcessGroup | None
 def _cross_entropy(head: Loss, vocabulary: ProcessGroup | None, tokens: Tensor) -> Tensor:
     logits = head(tokens).float()
     if vocabulary:
-        for _ in range(_STATISTICS):
+        for _ in range(STATISTICS):
             distributed.all_reduce(logits.new_empty(len(tokens)), vocabulary)
     return nn.functional.cross_entropy(logits, tokens.new_zeros(len(tokens), dtype=torch.int64))
 
