@@ -23,17 +23,16 @@ import patchprof
 
 BATCH, SEQ, MICRO_BATCHES, LAYERS = 2, 64, 4, 8
 MIXTURE = dict(num_hidden_layers=1)
+# Earlier schedules wait only for the last message of a batch, and so hang on gloo.
+PIPELINES_RUN = torch.__version__ >= (2, 8)
 
 
 def real_splits(rank, size, folder):
     """Each profile is saved, since it is the test that knows what to read."""
-    steps = {
-        "1F1B": lambda: _pipeline(rank, size, runs=1),
-        "interleaved": lambda: _pipeline(rank, size, runs=2),
-        "sequence": lambda: _sequence_parallel(size),
-        "experts": lambda: _expert_parallel(size),
-    }
-    return {name: step() for name, step in steps.items()}
+    found = {"sequence": _sequence_parallel(size), "experts": _expert_parallel(size)}
+    if PIPELINES_RUN:
+        found |= {"1F1B": _pipeline(rank, size, 1), "interleaved": _pipeline(rank, size, 2)}
+    return found
 
 
 def _cross_entropy(logits, ids):

@@ -73,7 +73,7 @@ def test_a_decode_step_is_labelled_and_its_prefill_may_not_fit(tmp_path):
     p = sized("llama", tmp_path, {}, decode=True, batch=8)
     assert "one decode step" in p.table()
     report = p.report(device=patchprof.Peaks(1, 1, p.peak_bytes))
-    assert "but that of a prefill" in " ".join(report.split())
+    assert "but that of an unchunked prefill" in " ".join(report.split())
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 import torch
+from helpers import needs_fused_shared_keys
 from ranks import on_ranks
 from torch import nn
 
@@ -19,7 +20,7 @@ from patchprof.sizing.parallel.world import fake_world
 pytest.importorskip("transformers")
 
 from architectures import config
-from split_runs import BATCH, LAYERS, MICRO_BATCHES, MIXTURE, SEQ, real_splits
+from split_runs import BATCH, LAYERS, MICRO_BATCHES, MIXTURE, PIPELINES_RUN, SEQ, real_splits
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 GPU = Peaks(1e12, 1e18, link=1e18, network=1e18)  # on which only arithmetic takes time
@@ -48,6 +49,7 @@ def work_of(profile):
     return [work for row in profile for work in row.work]
 
 
+@pytest.mark.skipif(not PIPELINES_RUN, reason="this torch's pipelines hang on gloo")
 @pytest.mark.parametrize("name, runs", [("1F1B", 1), ("interleaved", 2)])
 def test_each_stage_agrees_with_torchs_pipeline(size, real, name, runs):
     options = dict(pp=2, virtual_stages=runs, accumulation=MICRO_BATCHES, optimizer="none")
@@ -161,6 +163,11 @@ def test_sequence_parallelism_agrees_with_torchs(size, real):
     )
     for op in ("all_gather", "reduce_scatter"):
         assert sent(work_of(p), op) == sent(work_of(rank), op) > 0
+
+
+@needs_fused_shared_keys
+def test_sequence_parallelism_saves_what_torchs_does(size, real):
+    p, rank = size(tp=2, sequence_parallel=True, optimizer="none"), real[0]["sequence"]
     assert p.memory().saved == pytest.approx(rank.memory().saved, rel=0.05)
 
 

@@ -285,7 +285,7 @@ def test_code_that_runs_every_expert(tmp_path):
 def test_a_gpu_that_would_not_fuse_attention(tmp_path):
     p = size(written(tmp_path), dtype="fp16")
     old, new = (" ".join(p.report(device=name).split()) for name in ("T4", "H100"))
-    assert "no fused attention" in old and "no fused attention" not in new
+    assert "this GPU has no fused kernel" in old and "this GPU has no fused kernel" not in new
 
 
 def test_a_torch_that_would_not_fuse_attention(tmp_path):
