@@ -38,8 +38,9 @@ class Net(nn.Module):
         self.chunks, self.checkpoints = chunks, checkpoints
 
     def forward(self, x, attention_mask=None):
-        for block in self.blocks:
-            x = checkpoint(block, x, use_reentrant=False) if self.checkpoints else block(x)
+        for index, block in enumerate(self.blocks):
+            is_redone = self.checkpoints is True or index < self.checkpoints
+            x = checkpoint(block, x, use_reentrant=False) if is_redone else block(x)
         if self.spare:
             self.spare(x)
         tokens = x.flatten(0, 1).to(self.head.weight.dtype)
@@ -65,10 +66,12 @@ def _build(batch, seq, length=None, **options):
     return Net(**options), inputs
 
 
-def sized(optimizer="adamw-fused", compile=False, **options):
+def sized(optimizer="adamw-fused", compile=False, setup=(), **options):
+    """`setup` has further options of `size`, as pairs."""
     with torch.device("meta"):
         model, inputs = _build(**LARGE | options)
-    return patchprof.size(model, inputs=inputs, train=True, optimizer=optimizer, compile=compile)
+    setup = dict(setup, optimizer=optimizer, compile=compile)
+    return patchprof.size(model, inputs=inputs, train=True, **setup)
 
 
 def run(optimizer="adamw-fused", memory=True, **options):

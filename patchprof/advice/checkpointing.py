@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from ..hardware import fitting
 from ..results import units
 from ..results.layout import blocks_compute
-from ..results.measurements import Measurements
 from ..results.peak import SAVED, SCORES, Moment
 from ..results.records import (
     COLLECTIVE,
@@ -34,18 +33,18 @@ _OUTCOMES = {
 
 def find(step: Step) -> Iterator[Advice]:
     profile = step.profile
-    if not (step.timeline and (trouble := _trouble(step)) and (blocks := _blocks(profile))):
+    if not (step.timeline and (trouble := _trouble(step)) and (blocks := _blocks(step))):
         return
     inside = {row.name for name in blocks for row in profile.walk(name)}
-    if any(work.phase == RECOMPUTE for row, work in step.work() if row.name in inside):
-        return
-    saved, largest = blocks.total(), max(blocks.values())
-    dropped = max(saved - sum(_input_bytes(profile[name]) for name in blocks), 0)
+    saved = round(blocks.total() * step.in_flight)
+    largest = max(size / _calls(step, profile[name]) for name, size in blocks.items())
+    kept = sum(_input_bytes(profile[name]) for name in blocks) / step.passes
+    dropped = max(1 - kept / blocks.total(), 0)  # a share
 
     def freed(moment: Moment) -> float:
         """The block that is running holds all of its own again."""
         held = min(moment.held(SAVED, SCORES), saved) - largest * (moment.module in inside)
-        return max(held, 0) * dropped / saved
+        return max(held, 0) * dropped
 
     def again(row: Row) -> Iterator[Work]:
         """Backward has gathered any sharded weights already."""
@@ -57,9 +56,11 @@ def find(step: Step) -> Iterator[Advice]:
     size, peak = step.bytes_saved(freed), profile.peak_bytes or 0
     # The peak of a step that ran out of memory is only that of the work that was done.
     outcome = " at that point" if step.has_raised else _OUTCOMES[_verdict(step, peak - size)]
+    outcome += " on this stage, though another's may then be higher" * bool(step.other_peaks)
+    ending, whom = ("", "each of them") if len(blocks) > 1 else ("s", "each call of it")
     text = (
-        f"The step {trouble}, and {places.spoken(blocks)} keep {units.size(saved)} for backward;"
-        f" checkpoint each of them, and the peak would fall to about {units.size(peak - size)}"
+        f"The step {trouble}, and {places.spoken(blocks)} keep{ending} {units.size(saved)} for"
+        f" backward; checkpoint {whom}, and the peak would fall to about {units.size(peak - size)}"
         f"{outcome}"
     )
     yield Advice(CODE, places.main(blocks), text, -step.seconds_added(again), size)
@@ -79,32 +80,44 @@ def _verdict(step: Step, peak: int) -> str:
     return fitting.verdict(peak, step.peaks.memory) if step.peaks.memory else fitting.FITS
 
 
-def _blocks(profile: Measurements) -> Counter[str]:
-    """The outermost modules with siblings of their own type, and the bytes that each saves."""
-    rows = profile.modules
+def _calls(step: Step, row: Row) -> float:
+    """In each pass."""
+    return max(row.calls / step.passes, 1)
+
+
+def _blocks(step: Step) -> Counter[str]:
+    """The outermost modules that repeat and are not checkpointed yet, and what each saves."""
+    profile, rows = step.profile, step.profile.modules
     saved = Totals(rows, profile.operators).whole("saved_bytes")
     children = defaultdict(list)
     for index, parent in enumerate(parents_of(rows)):
         children[parent].append(index)
-    whole = sum(saved[root] for root in children[-1])
+    most = _MOST_IN_A_BLOCK * sum(saved[root] for root in children[-1])
+
+    def is_small(index: int) -> bool:
+        return saved[index] / _calls(step, rows[index]) <= most
 
     def under(parent: int) -> Iterator[int]:
-        types = Counter(rows[child].type for child in children[parent])
         for child in (child for child in children[parent] if saved[child]):
             row = rows[child]
-            if types[row.type] < 2 or not (row.calls and children[child] and row.role == MODULE):
+            peers = [one for one in children[parent] if rows[one].type == row.type]
+            repeats = len(peers) > 1 or _calls(step, row) > 1
+            if not (repeats and row.calls and children[child] and row.role == MODULE):
                 yield from under(child)
-            elif saved[child] <= _MOST_IN_A_BLOCK * whole:
+            elif row.type != "Sequential" and all(map(is_small, peers)):
                 yield child
             else:
                 inner = list(under(child))
                 yield from inner if 2 * sum(saved[one] for one in inner) > saved[child] else [child]
 
-    return Counter({rows[index].name: saved[index] for index in under(-1)})
+    def is_redone(row: Row) -> bool:
+        return any(work.phase == RECOMPUTE for one in profile.walk(row.name) for work in one.work)
+
+    return Counter({rows[at].name: saved[at] for at in under(-1) if not is_redone(rows[at])})
 
 
 def _input_bytes(block: Row) -> float:
-    """What a checkpoint keeps. Only the outputs' bytes are known, and a block's are alike."""
+    """What its checkpoints keep. Only the outputs' bytes are known, and a block's are alike."""
     outputs = sum(map(math.prod, block.output_shapes))
     first = math.prod(block.input_shapes[0]) if block.input_shapes else 0
     return block.activation_bytes * first / outputs if outputs else 0

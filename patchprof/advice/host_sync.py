@@ -18,6 +18,9 @@ _CAUSES = {
     **dict.fromkeys(("to", "_to_copy", "copy"), ("tolist() or cpu()", _READ)),
     **{name: (f"{name}()", _READ) for name in ("equal", "allclose")},
     **dict.fromkeys(("index", "index_put"), ("indexing by a mask", _SELECT)),
+    "where": ("torch.where with one argument", "keep shapes fixed, as it does with three"),
+    "repeat_interleave": ("repeat_interleave()", "give it output_size"),
+    "one_hot": ("one_hot()", "give it num_classes"),
 }
 
 

@@ -41,7 +41,7 @@ def _narrowing(step: Step, half: str) -> Iterator[Advice]:
 
 def _allowing_tf32(step: Step) -> Iterator[Advice]:
     def is_slow(work: Work) -> bool:
-        return bool(work.macs) and precision_of(work) == "fp32"
+        return bool(work.macs) and precision_of(work) == "fp32" and step.kind(work) != "attention"
 
     def allowed(row: Row, work: Work) -> Work:
         return work._replace(precision="tf32") if is_slow(work) else work

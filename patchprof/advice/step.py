@@ -6,13 +6,11 @@ from typing import NamedTuple
 
 from ..hardware.devices import Peaks
 from ..hardware.estimate import USUAL, Efficiencies, UnknownLinksError, likely_time
-from ..results.measurements import Measurements, timeline_of
-from ..results.peak import Moment
+from ..results.measurements import Measurements, has_raised, timeline_of
+from ..results.peak import SAVED, SCORES, Moment
 from ..results.records import (
     COLLECTIVE,
     OPTIMIZER,
-    OUT_OF_MEMORY_NOTE,
-    RAISED_NOTE,
     Operator,
     Row,
     Work,
@@ -48,6 +46,7 @@ class Step:
     def __init__(self, profile: Measurements, peaks: Peaks) -> None:
         # A pipeline's rows are those of its fullest stage, so gains are that stage's.
         self.profile = replace(profile, stages=())
+        self.other_peaks = sorted(stage.peak_bytes for stage in profile.stages)[:-1]
         self.peaks, self.timeline = peaks, timeline_of(profile)
         try:
             self.seconds = self.seconds_with(USUAL)
@@ -66,12 +65,19 @@ class Step:
 
     @property
     def has_raised(self) -> bool:
-        return self.has_note(RAISED_NOTE) or self.has_note(OUT_OF_MEMORY_NOTE)
+        return has_raised(self.profile)
 
     @property
     def passes(self) -> int:
         """How often the model ran. A loop may call only its parts."""
         return next((row.calls for row in self.profile.modules if row.calls), 1)
+
+    @property
+    def in_flight(self) -> float:
+        """The micro-batches whose saved tensors a pipeline's stage holds. Its rows give one's."""
+        one = sum(row.saved_bytes for row in self.profile.modules)
+        most = max((moment.held(SAVED, SCORES) for moment in self.timeline), default=0)
+        return max(most / one, 1) if self.other_peaks and one else 1
 
     def seconds_with(self, efficiencies: Efficiencies, phase: str | None = None) -> float:
         return likely_time(self.profile, self.peaks, efficiencies, phase).seconds
@@ -98,10 +104,11 @@ class Step:
         longer = replace(self.profile, modules=tuple(rows))
         return likely_time(longer, self.peaks).seconds - self.seconds
 
-    def bytes_saved(self, freed: Callable[[Moment], float]) -> int:
+    def bytes_saved(self, freed: Callable[[Moment], float], in_every_stage: bool = True) -> int:
         """How far the peak falls if each moment holds that much less. Another may then set it."""
         before = [moment.bytes for moment in self.timeline]
         after = [moment.bytes - freed(moment) for moment in self.timeline]
+        after += [] if in_every_stage else self.other_peaks
         return max(round(max(before, default=0) - max(after, default=0)), 0)
 
     def shares(self, advice: Advice) -> tuple[float, float]:

@@ -56,7 +56,8 @@ def _remedy(step: Step, row: Row) -> str:
     on_scores = [work for work in row.work if work.score_bytes]
     if any(work.macs and step.kind(work) == "attention" for work in on_scores):
         return _FOR_A_FALLBACK
-    if any(work.phase == BACKWARD and work.op in _COLLECTING for work in on_scores):
+    is_spelled_out = any(work.op == "exp" for work in on_scores)  # such a softmax has sums too
+    if not is_spelled_out and any(w.phase == BACKWARD and w.op in _COLLECTING for w in on_scores):
         return _FOR_A_LEARNED_TERM
     if any(work.op == "tanh" for work in on_scores):
         return _FOR_A_CAP

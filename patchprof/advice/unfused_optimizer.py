@@ -49,6 +49,7 @@ def _fused_bytes(step: Step, updates: list[Work]) -> int:
     def elements(op: str) -> int:
         return sum(work.flops for work in updates if work.op.removeprefix("_foreach_") == op)
 
-    tensors = 4 if elements("lerp") else 3  # Adam has two moments; Adagrad and momentum have one
+    moments = 2 if elements("lerp") else 1  # Adam has two; Adagrad and momentum have one
+    tensors = 1 + 2 * (1 + moments)  # gradients are read, and the rest is written too
     width = step.profile.memory().trainable / (step.profile.params(trainable=True, local=True) or 1)
     return round(tensors * width * (elements("addcdiv") or elements("mul")))

@@ -40,17 +40,22 @@ def failure_note(error: BaseException, recording: Recording, names: dict[Node, s
     parts = [f"the block raised {type(error).__name__}"]
     parts += filter(None, [_place([frame for frame, _ in steps], recording, names)])
     parts += (f"at {os.path.basename(f.f_code.co_filename)}:{line}" for f, line in own[-1:])
-    message = ""
-    with suppress(Exception):  # an error's own __str__ may raise
-        message = describe(error).partition(": ")[2].rstrip(". ")
+    message = _message(error)
     said = " ".join(parts) + f" ({message})" * bool(message)
-    code = OUT_OF_MEMORY_NOTE if _is_out_of_memory(error, message) else RAISED_NOTE
+    causes = filter(None, (error, error.__cause__))  # a trainer may wrap it in an error of its own
+    code = OUT_OF_MEMORY_NOTE if any(map(_is_out_of_memory, causes)) else RAISED_NOTE
     return Note(code, f"{said}, so these figures end there")
 
 
-def _is_out_of_memory(error: BaseException, message: str) -> bool:
+def _message(error: BaseException) -> str:
+    with suppress(Exception):  # an error's own __str__ may raise
+        return describe(error).partition(": ")[2].rstrip(". ")
+    return ""
+
+
+def _is_out_of_memory(error: BaseException) -> bool:
     """The CPU's allocator and MPS raise a plain RuntimeError."""
-    is_said = "out of memory" in message or "can't allocate memory" in message
+    is_said = any(words in _message(error) for words in ("out of memory", "can't allocate memory"))
     return is_said or isinstance(error, torch.OutOfMemoryError | MemoryError)
 
 

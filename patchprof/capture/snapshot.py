@@ -11,7 +11,7 @@ from ..hardware.datasheets import distinct_name
 from ..results.figures import WORK_COUNTS, combined, kind_of
 from ..results.measurements import Measurements
 from ..results.records import MODULE, Note, Operator, OptimizerUse, Row, Work
-from ..rules.syncs import ALWAYS
+from ..rules.syncs import ON_THEIR_DEVICE
 from . import overhead, threads
 from .failures import failure_note
 from .libraries import is_from_library
@@ -137,7 +137,7 @@ def _work_by_node(
                 work = totals.work(stage)
                 for listener in listeners:
                     work = work._replace(**listener(totals))
-                if work.syncs and totals.device == "cpu" and work.op in ALWAYS:
+                if work.syncs and totals.device == "cpu" and work.op in ON_THEIR_DEVICE:
                     host_reads.append((node, len(found[node])))
                 found[node].append(work)
                 if totals.error or work.op not in operators:

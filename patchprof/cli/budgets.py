@@ -12,7 +12,7 @@ from ..hardware.devices import Peaks
 from ..reports import advising
 from ..reports.escaping import printable
 from ..results import amounts, changes, circumstances, names, units
-from ..results.measurements import Measurements
+from ..results.measurements import Measurements, timeline_of
 
 _MOST_BLAMED = 5
 _ANY = "any"
@@ -117,7 +117,7 @@ def advice_breaches(
         for one in profile.advice(device)
         if one.code in codes
     ]
-    if profile.at_peak is None and (blind := [c for c in codes if c not in FROM_COUNTS]):
+    if not timeline_of(profile) and (blind := [c for c in codes if c not in FROM_COUNTS]):
         found.append(f"{', '.join(blind)} cannot be checked, since memory was not tracked")
     return found
 

@@ -105,10 +105,10 @@ class Peaks:
 
     def _transit(self, holdings: list[Holding]) -> _Transit:
         uses = "working", "working_gradients", "reduced", "gradients"
-        sums = (sum(getattr(one, use) for one in holdings) for use in uses)
+        sums = [sum(getattr(one, use) for one in holdings) for use in uses]
         # Experts with replicas of their own are a unit that is reduced before the rest of a block.
         last = (one.reduced for one in holdings if one.replicas == holdings[0].replicas)
-        found = _Transit(*sums, lingering=sum(last))
+        found = _Transit._make([*sums, sum(last)])
         return found if self._is_fsdp else _NOTHING._replace(kept=found.kept)
 
     def highest(self, batch: int, micro_batches: int) -> Peak:

@@ -7,7 +7,7 @@ from ..advice import Advice
 from ..hardware import estimate, fitting, roofline
 from ..hardware.devices import Peaks
 from ..results import units
-from ..results.measurements import Measurements
+from ..results.measurements import Measurements, has_raised
 from ..results.records import SIZING
 from . import advising, outlook
 
@@ -41,6 +41,10 @@ def _fit(profile: Measurements, peaks: Peaks, phase: str | None) -> Answer | Non
     verdict = fitting.verdict(peak, peaks.memory)
     whose = "The prefill's peak" if peak > profile.peak_bytes else "The peak"
     detail = f"{whose} is {units.size(peak)}, and the device has {units.size(peaks.memory)}."
+    question = f"Memory on {peaks.name}" + ", all phases" * bool(phase)
+    if has_raised(profile) and verdict != fitting.DOES_NOT_FIT:
+        detail = f"The block raised, so these figures are for a part of its work. {detail}"
+        return Answer("fits", question, "Not known", detail, "doubtful")
     if verdict == fitting.TIGHT:
         detail += f" That does not leave {fitting.room(peaks.memory)}."
     if verdict != fitting.DOES_NOT_FIT:
@@ -48,7 +52,6 @@ def _fit(profile: Measurements, peaks: Peaks, phase: str | None) -> Answer | Non
     elif profile.kind == SIZING:
         detail += " The command patchprof plan looks for a set-up that fits."
     answer, tone = _VERDICTS[verdict]
-    question = f"Memory on {peaks.name}" + ", all phases" * bool(phase)
     return Answer("fits", question, answer, detail, tone)
 
 

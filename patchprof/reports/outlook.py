@@ -8,7 +8,7 @@ from ..hardware.datasheets import fuses_shared_keys
 from ..hardware.devices import Peaks, is_widened
 from ..hardware.estimate import Estimate
 from ..results import units
-from ..results.measurements import Measurements
+from ..results.measurements import Measurements, has_raised
 from ..results.records import SIZING
 from ..results.rows import Line
 from ..results.setup import TRAIN, Setup
@@ -34,7 +34,8 @@ def figures(profile: Measurements, peaks: Peaks) -> Line:
         with suppress(estimate.UnknownLinksError):
             found["estimated_seconds"] = estimate.likely_time(profile, peaks).seconds
     if peaks.memory and profile.peak_bytes is not None:
-        found["fits"] = _FITS[fitting.verdict(highest_peak(profile), peaks.memory)]
+        fits = _FITS[fitting.verdict(highest_peak(profile), peaks.memory)]
+        found["fits"] = None if fits and has_raised(profile) else fits
     return found
 
 
@@ -167,6 +168,8 @@ def _has_unknown_masks(profile: Measurements) -> bool:
 def _verdict(profile: Measurements, peak: int, memory: int) -> str:
     size, room = units.size(memory), fitting.room(memory)
     verdict = fitting.verdict(peak, memory)
+    if has_raised(profile) and verdict != fitting.DOES_NOT_FIT:
+        return f"the block raised, so it is not known whether all its work fits in {size}"
     said = {
         fitting.FITS: f"the peak fits in {size}, leaving {room}",
         fitting.TIGHT: f"the peak is tight in {size}, since it does not leave {room}",

@@ -20,7 +20,9 @@ from .records import (
     CONVENTIONS,
     FORWARD,
     FROZEN,
+    OUT_OF_MEMORY_NOTE,
     PHASES,
+    RAISED_NOTE,
     SIZING,
     SUMMARY,
     TRAINABLE,
@@ -346,6 +348,11 @@ def timeline_of(profile: Measurements) -> tuple[Moment, ...]:
     """Likewise for ``memory_timeline``."""
     highest = max((moment.bytes for moment in profile.memory_timeline), default=None)
     return profile.memory_timeline if highest == profile.peak_bytes else ()
+
+
+def has_raised(profile: Measurements) -> bool:
+    """Whether an error ended its block, so that its figures are those of a part of the work."""
+    return any(note.code in (RAISED_NOTE, OUT_OF_MEMORY_NOTE) for note in profile.coded_notes)
 
 
 def fields_of(profile: Measurements) -> dict[str, Any]:

@@ -25,7 +25,7 @@ register(
 )
 register(
     "clone copy _copy_from _copy_from_and_resize cat concat concatenate stack _chunk_cat"
-    " block_diag repeat repeat_interleave flip roll rot90 tril triu diag_embed complex"
+    " one_hot block_diag repeat repeat_interleave flip roll rot90 tril triu diag_embed complex"
     " embedding index _unsafe_index _unsafe_masked_index index_select gather take masked_select"
     " where masked_fill nonzero nonzero_static native_dropout native_dropout_backward"
     " _fused_dropout _masked_scale _dyn_quant_pack_4bit_weight"

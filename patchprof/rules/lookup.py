@@ -1,5 +1,6 @@
 """From any spelling of an operator to its name, and from its name to its built-in rule."""
 
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -7,7 +8,7 @@ import torch
 
 from .. import compat
 from ..results.records import UNKNOWN
-from . import collectives, elementwise, free, reductions
+from . import collectives, elementwise, free, reductions, traffic
 from .registry import FINDERS, RULES, Rule, make_rule
 
 NO_RULE = make_rule(UNKNOWN, None, None)
@@ -72,8 +73,9 @@ def builtin_rule(name: str) -> Rule:
 
 
 def _for_each(single: Rule) -> Rule:
+    estimate = single.traffic and traffic.over_lists(single.traffic)
     if single.price is None:
-        return single
+        return replace(single, traffic=estimate)
     if single.price in (elementwise.per_output, reductions.per_input, reductions.extremum):
-        return make_rule(single.kind, elementwise.per_listed_element, deepspeed=single.deepspeed)
+        return make_rule(single.kind, elementwise.per_listed_element, estimate, single.deepspeed)
     return NO_RULE

@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
+from . import traffic
 from .registry import Counts, prices
 
 KIND = "elementwise"
@@ -13,7 +14,12 @@ def _steps(parameters: list[Tensor], *steps: Any) -> Counts:
     return sum(map(Tensor.numel, parameters)) * sum(map(int, steps)), 0
 
 
-@prices("_fused_adam _fused_adamw", KIND)
+def _one_pass(result: object, args: tuple[object, ...], read: int) -> int:
+    """It reads all of its lists, and writes all but the second, which has the gradients."""
+    return 2 * traffic.size_of(args) - traffic.size_of(args[1:2])
+
+
+@prices("_fused_adam _fused_adamw", KIND, estimate=_one_pass)
 def adam(
     out: Any, params: list[Tensor], *, weight_decay: float, amsgrad: bool, maximize: bool
 ) -> Counts:
@@ -21,7 +27,7 @@ def adam(
     return _steps(params, 7, weight_decay != 0, amsgrad, maximize)
 
 
-@prices("_fused_sgd", KIND)
+@prices("_fused_sgd", KIND, estimate=_one_pass)
 def sgd(
     out: Any,
     params: list[Tensor],
@@ -37,13 +43,17 @@ def sgd(
     return _steps(params, 1, 2 * with_momentum, weight_decay != 0, nesterov, maximize)
 
 
-@prices("_fused_adagrad", KIND)
+@prices("_fused_adagrad", KIND, estimate=_one_pass)
 def adagrad(out: Any, params: list[Tensor], *, weight_decay: float, maximize: bool) -> Counts:
     """4 a parameter, and one more for each of decay and maximize"""
     return _steps(params, 4, weight_decay != 0, maximize)
 
 
-@prices("_amp_foreach_non_finite_check_and_unscale", KIND)
+@prices(
+    "_amp_foreach_non_finite_check_and_unscale",
+    KIND,
+    estimate=traffic.over_lists(traffic.reads_and_writes),
+)
 def unscale(out: Any, gradients: list[Tensor]) -> Counts:
     """One a gradient element"""
     return _steps(gradients, 1)

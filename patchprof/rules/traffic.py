@@ -49,3 +49,12 @@ def converts(result: Any, args: tuple[Any, ...], read: int) -> int:
 def updates(result: Any, args: tuple[Any, ...], read: int) -> int:
     """A write into part of a tensor moves about as much as its other arguments hold."""
     return 2 * size_of(args[1:])
+
+
+def over_lists(single: Estimate) -> Estimate:
+    """A kernel that changes a list of tensors in place returns nothing, but writes that list."""
+
+    def estimate(result: Any, args: tuple[Any, ...], read: int) -> int:
+        return single(args[:1] if result is None else result, args, read)
+
+    return estimate

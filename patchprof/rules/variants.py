@@ -53,7 +53,8 @@ def _precision(name: str, kind: str, result: str, operand: str) -> str:
     is_kernel = kind == "attention" and name != "scaled_dot_product_attention"
     main = operand if is_kernel or not result else result
     precision = _WIDE.get(main, main)
-    return "tf32" if precision == "fp32" and _allows_tf32(name, kind) else precision
+    may_narrow = precision == "fp32" and kind != "attention"  # whose kernel has no such switch
+    return "tf32" if may_narrow and _allows_tf32(name, kind) else precision
 
 
 def _allows_tf32(name: str, kind: str) -> bool:

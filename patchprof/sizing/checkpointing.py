@@ -49,7 +49,8 @@ def _checkpointed(
     *args: object,
     **kwargs: object,
 ) -> object:
-    return recompute(partial(forward, **kwargs), *args)
+    """A list is copied, since its caller may add to it before it is read again."""
+    return recompute(partial(forward, **kwargs), *(a[:] if type(a) is list else a for a in args))
 
 
 def _selective_contexts() -> tuple[AbstractContextManager[object], ...]:

@@ -4,6 +4,7 @@ The schedule is 1F1B, which is interleaved if each rank has several runs of bloc
 buffers that last, so within a step only activations and temporaries come and go.
 """
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate
@@ -12,7 +13,19 @@ from typing import NamedTuple
 from ..api.result import Profile
 from ..hardware.routes import RECEIVE, SEND
 from ..results.layout import PP, Layout, Stage
-from ..results.peak import BUFFERS, GRADIENTS, SAVED, STATE, TEMPORARY, UPDATE, WEIGHTS, Peak
+from ..results.peak import (
+    BUFFERS,
+    GRADIENTS,
+    LOSS,
+    SAVED,
+    SCORES,
+    STATE,
+    TEMPORARY,
+    UPDATE,
+    WEIGHTS,
+    Moment,
+    Peak,
+)
 from ..results.records import BACKWARD, BUFFER, COLLECTIVE, FORWARD, OPTIMIZER, Operator, Row, Work
 from ..results.spelling import spelled
 from ..results.ties import distinct_weights
@@ -90,6 +103,7 @@ def fullest_stage(profile: Profile, blocks: Sequence[str], request: Request) -> 
         for rank, own in enumerate(rows)
     )
     peak, rank = max((stage.peak_bytes, rank) for rank, stage in enumerate(stages))
+    timeline = _timeline(rank, run, rows[rank])
     return replace(
         profile,
         modules=rows[rank],
@@ -97,34 +111,56 @@ def fullest_stage(profile: Profile, blocks: Sequence[str], request: Request) -> 
         peak_bytes=peak,
         peak_bytes_by_device=profile.peak_bytes_by_device | {"meta": peak},
         stages=stages,
-        at_peak=_explained(rows[rank], profile.at_peak, _waiting(rank, run)),
-        memory_timeline=(),
+        at_peak=_explained(timeline, profile.at_peak, rows[rank]),
+        memory_timeline=timeline,
     )
 
 
-def _explained(rows: tuple[Row, ...], whole: Peak | None, waiting: int) -> Peak:
-    """A stage's peak. `waiting` is what its other micro-batches have saved."""
-    marks = [(work.peak_bytes, row.name, work) for row in rows for work in row.work]
-    size, module, top = max(marks, key=lambda mark: mark[0])
+def _timeline(rank: int, run: _Run, rows: tuple[Row, ...]) -> tuple[Moment, ...]:
+    """The moments of the whole run that are this rank's, and the highest of each of its phases."""
+    whole, shifts = run.profile.memory_timeline, _shifts(rank, run)
+    lasting, of_all = _lasting(rows), _lasting(run.profile.modules)
+    changes = {use: lasting[use] - of_all[use] for use in lasting}
+
+    def own(moment: Moment, size: int) -> Moment:
+        """Apart from the weights' share, it differs in the saved tensors."""
+        by_use = Counter(moment.by_use)
+        by_use.update(changes)
+        for use in (UPDATE,) if moment.phase == OPTIMIZER else (SAVED, SCORES, LOSS, TEMPORARY):
+            by_use[use] = max(by_use[use] + size - by_use.total(), 0)
+        return moment._replace(by_use=dict(+by_use))
+
+    passes = (one for one in whole if one.phase != OPTIMIZER and one.module in shifts)
+    found = [own(moment, moment.bytes + shifts[moment.module]) for moment in passes]
+    marks = sorted((w.peak_bytes, w.phase, row.name, w.op) for row in rows for w in row.work)
+    for size, phase, module, op in {mark[1]: mark for mark in marks}.values():
+        alike = [one for one in whole if one.phase == phase]
+        if alike and all(one.bytes < size for one in found if one.phase == phase):
+            nearest = max(alike, key=lambda one: (one.module in shifts, one.bytes))
+            found = [one for one in found if one.position != nearest.position]
+            found.append(own(nearest._replace(module=module, op=op), size))
+    return tuple(sorted(found, key=lambda one: one.position))
+
+
+def _lasting(rows: Sequence[Row]) -> dict[str, int]:
     weights = distinct_weights(rows)
-    by_use = {
+    return {
         WEIGHTS: sum(one.bytes for one in weights if one.role != BUFFER),
         BUFFERS: sum(one.bytes for one in weights if one.role == BUFFER),
         GRADIENTS: sum(one.gradient_bytes for one in weights),
         STATE: sum(one.state_bytes for one in weights),
     }
-    rest = size - sum(by_use.values())
-    if top.phase == OPTIMIZER:
-        by_use[UPDATE] = rest
-    else:  # which of its own micro-batch's tensors are alive just then is not known
-        by_use[SAVED] = min(waiting + sum(row.saved_bytes for row in rows), rest)
-        by_use[TEMPORARY] = rest - by_use[SAVED]
-    by_phase = {work.phase: mark for mark, _, work in sorted(marks, key=lambda mark: mark[0])}
+
+
+def _explained(timeline: tuple[Moment, ...], whole: Peak | None, rows: tuple[Row, ...]) -> Peak:
+    """Its largest tensors are known only if the whole run peaked at the same moment."""
+    *_, top = rising = sorted(timeline, key=lambda moment: moment.bytes)
     present = {row.name for row in rows if row.calls}
-    tensors = tuple(one for one in (whole.tensors if whole else ()) if one.module in present)
-    is_same_moment = whole and (whole.module, whole.op) == (module, top.op)
-    held = {use: part for use, part in by_use.items() if part}
-    return Peak(top.phase, module, top.op, held, tensors if is_same_moment else (), by_phase)
+    is_same_moment = whole and (whole.module, whole.op) == (top.module, top.op)
+    tensors = whole.tensors if whole and is_same_moment else ()
+    own = tuple(one for one in tensors if one.module in present)
+    by_phase = {moment.phase: moment.bytes for moment in rising}
+    return Peak(top.phase, top.module, top.op, top.by_use, own, by_phase)
 
 
 def _own_parts(rank: int, run: _Run) -> list[Part]:
@@ -137,20 +173,32 @@ def _waiting(rank: int, run: _Run) -> int:
     return round((in_flight(rank, run.request.layout, run.request.micro_batches) - 1) * saved)
 
 
+def _message_bytes(rank: int, run: _Run) -> int:
+    sent = next(part.rows[0].activation_bytes for part in _own_parts(rank, run) if part.is_block)
+    return sent // run.request.micro_batches
+
+
+def _shifts(rank: int, run: _Run) -> dict[str, int]:
+    """For each of a rank's rows, how many more bytes are alive there than in the whole run."""
+    rows = [row for part in _own_parts(rank, run) for row in part.rows]
+    size, count = _message_bytes(rank, run), run.request.micro_batches
+    shift = held_bytes(rows) - held_bytes(run.profile.modules) + _waiting(rank, run)
+    shift += round(receiving_bytes(rank, run.request, size, count))
+    found: dict[str, int] = {}
+    for part, at in zip(run.parts, run.ranks, strict=True):
+        if at == rank:
+            found |= {row.name: shift for row in part.rows}
+        else:
+            shift -= part.saved_bytes
+    return found
+
+
 def _rows_on(rank: int, run: _Run) -> tuple[Row, ...]:
     """Every row, with only what this rank holds and does."""
-    profile, layout, count = run.profile, run.request.layout, run.request.micro_batches
-    own = _own_parts(rank, run)
-    rows = [row for part in own for row in part.rows]
-    shift = held_bytes(rows) - held_bytes(profile.modules) + _waiting(rank, run)
-    size = next(part.rows[0].activation_bytes for part in own if part.is_block) // count
-    shift += round(receiving_bytes(rank, run.request, size, count))
-    found = {}
-    for part, at in zip(run.parts, run.ranks, strict=True):
-        for row in part.rows:
-            found[row.name] = _moved(row, shift) if at == rank else _absent(row)
-        shift -= part.saved_bytes * (at != rank)
-    sent = transfers(rank, layout, size, count)
+    profile, request, shifts = run.profile, run.request, _shifts(rank, run)
+    rows = [row for part in _own_parts(rank, run) for row in part.rows]
+    found = {r.name: _moved(r, shifts[r.name]) if r.name in shifts else _absent(r) for r in profile}
+    sent = transfers(rank, request.layout, _message_bytes(rank, run), request.micro_batches)
     keys = {weight.key for row in rows for weight in row.weights}
     root = profile.modules[0].name
     return tuple(

@@ -42,6 +42,10 @@ def positions(x):
         (lambda x: positions(x).tolist(), "tolist()"),
         (lambda x: positions(x).nonzero(), "nonzero()"),
         (lambda x: x[positions(x) > 0], "a mask"),
+        (lambda x: torch.where(positions(x) > 0), "one argument"),
+        (lambda x: x.repeat_interleave(positions(x), 0), "output_size"),
+        (lambda x: x.repeat_interleave(positions(x), 0, output_size=3), None),
+        (lambda x: torch.where(torch.ones(3, device="cpu") > 0), None),
         (lambda x: torch.rand([], device="cpu").item(), None),  # as LayerDrop does
         (lambda x: x[positions(x)], None),
     ],
@@ -295,3 +299,99 @@ def test_each_optimizer_is_named_and_none_for_complex_weights(dtype):
             optimizer.step()
     named = [one.text.split(" move")[0] for one in p.advice(SLOW) if "optimizer" in one.code]
     assert named == ["Adam and SGD"] * (not dtype.is_complex)
+
+
+def test_a_check_that_only_the_cpu_makes_is_no_sync():
+    model = Custom(lambda m, x: F.one_hot(x.argmax(-1), 8).float() @ m.w)
+    assert "host_sync" not in codes(trained(model, torch.ones(3, 8)))
+
+
+class Masked(nn.Linear):
+    def forward(self, x, attention_mask=None, padding_mask=None):
+        return super().forward(x)
+
+
+REAL_TOKENS = torch.arange(8) < torch.tensor([[8], [2]])
+
+
+@pytest.mark.parametrize(
+    "masks, padded",
+    [
+        (dict(attention_mask=torch.zeros(2, 8).masked_fill(~REAL_TOKENS, -1e9)), 6),
+        (dict(padding_mask=torch.zeros(2, 8).masked_fill(~REAL_TOKENS, -torch.inf)), 6),
+        (dict(attention_mask=REAL_TOKENS.float()), 6),
+        (dict(attention_mask=torch.arange(8) < torch.tensor([[8], [0]])), 8),
+        (dict(attention_mask=torch.zeros(2, 8)), None),
+        (dict(padding_mask=torch.ones(2, 8, dtype=torch.bool)), None),
+        (dict(padding_mask=REAL_TOKENS), None),
+    ],
+)
+def test_a_mask_is_never_read_backwards(masks, padded):
+    p = trained(Masked(4, 4), torch.ones(2, 8, 4), **masks)
+    assert (p.padding and p.padding.padded) == padded
+
+
+TARGETS = torch.zeros(512, dtype=torch.int64)
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda head, x: head(x).logsumexp(-1).sum(),
+        lambda head, x: F.nll_loss(head(x).softmax(-1).log(), TARGETS),
+        lambda head, x: F.binary_cross_entropy_with_logits(y := head(x), torch.zeros_like(y)),
+        lambda head, x: sum(F.cross_entropy(head(part), TARGETS[:64]) for part in x.chunk(8)),
+    ],
+    ids=["logsumexp", "log of softmax", "binary", "chunks that are all kept"],
+)
+def test_each_way_to_write_a_large_loss(loss):
+    model = nn.ModuleDict({"head": nn.Linear(8, 1024), "teacher": nn.Linear(8, 1024)})
+    with patchprof.profile(model, memory=True) as p:
+        total = loss(model["head"], x := torch.ones(512, 8))
+        with torch.no_grad():
+            model["teacher"](x)
+        total.backward()
+    assert codes(p)["large_logits"].module == "head"
+    assert p.at_peak.by_use["loss"] >= 512 * 1024 * 4
+
+
+def test_a_softmax_that_is_spelled_out():
+    def attend(model, x):
+        weights = (x @ model.w @ x.mT).exp()
+        return weights / weights.sum(-1, keepdim=True) @ x
+
+    advice = codes(trained(Custom(attend), torch.zeros(2, 256, 8)))["unfused_attention"]
+    assert "call scaled_dot_product_attention" in advice.text and advice.bytes > 2 * 256**2 * 4
+
+
+def test_every_odd_side_of_a_matrix_is_named():
+    layer = nn.Linear(4099, 10001, dtype=torch.bfloat16, device="meta")
+    text = codes(patchprof.size(layer, inputs="16384x4099"), "H100")["unaligned_product"].text
+    assert "pad it to 10008" in text and "also pad 4099 to 4104" in text
+
+
+def test_tf32_does_nothing_for_fused_attention():
+    model = Custom(lambda m, x: F.scaled_dot_product_attention(x, x, x))
+    p = patchprof.size(model, inputs="8x8x4096x64")
+    assert p.macs() and "slow_precision" not in codes(p, "H100")
+
+
+@pytest.mark.parametrize("place", ["attribute", "argument"])
+def test_a_cache_by_hand(place):
+    class Attending(nn.Module):
+        def forward(self, x, kv_cache=None):
+            return x @ (kv_cache[0] if kv_cache else self.k_cache)
+
+    model, keys = Attending(), torch.ones(8, 100)
+    model.k_cache = keys if place == "attribute" else None
+    with patchprof.profile(model, memory=True) as p:
+        model(torch.ones(8), [keys] * (place == "argument"))
+    assert p.at_peak.by_use["kv_cache"] == keys.nbytes
+
+
+def test_a_wrapped_out_of_memory_error_is_not_said_to_fit():
+    with pytest.raises(ValueError), patchprof.profile(memory=True) as p:
+        torch.ones(8, 8) @ torch.ones(8, 8)
+        raise ValueError("step 5 failed") from torch.OutOfMemoryError()
+    assert p.coded_notes[0].code == "out_of_memory"
+    assert "not known whether all its work fits" in " ".join(p.report(device="H100").split())

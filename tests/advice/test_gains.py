@@ -7,7 +7,9 @@ from functools import cache
 import mistakes
 import pytest
 import torch
+from torch import nn
 
+import patchprof
 from patchprof.advice import CODES
 from patchprof.hardware import devices
 
@@ -145,3 +147,32 @@ def test_checkpointing_says_whether_the_step_would_then_fit(spare, outcome):
     p = sized(batch=16)
     promised_peak = p.peak_bytes - advice(p.peak_bytes / 2).bytes
     assert advice(spare * promised_peak).text.endswith(outcome)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        dict(setup=(("accumulation", 32),)),
+        dict(setup=(("pp", 2), ("accumulation", 4))),
+        dict(checkpoints=2),
+    ],
+    ids=["accumulation", "pipeline", "two blocks have it"],
+)
+def test_checkpointing_in_other_set_ups(options):
+    before, after = (sized(batch=16, **options | change) for change in ({}, dict(checkpoints=True)))
+    check("checkpointing", before, after, "bytes")
+
+
+@pytest.mark.parametrize(
+    "setup", [dict(compile=True), dict(pp=2, accumulation=2)], ids=["compiled", "pipeline"]
+)
+def test_a_chunked_loss_in_other_set_ups(setup):
+    model = nn.Sequential(
+        nn.Embedding(65536, 512, device="meta"),
+        *(nn.Sequential(nn.Linear(512, 512, device="meta"), nn.GELU()) for _ in range(2)),
+        nn.Linear(512, 65536, device="meta"),
+    )
+    options = dict(inputs="2x2048:int64", train=True, optimizer="adamw-fused", **setup)
+    before, after = (patchprof.size(model, chunked_loss=on, **options) for on in (False, True))
+    check("large_logits", before, after, "bytes")
+    assert by_code(before)["large_logits"].module == "3"

@@ -116,6 +116,29 @@ def test_a_broadcast_value_is_added_at_each_place(index):
     assert p.flops() == x.sum() > 0
 
 
+@pytest.mark.parametrize(
+    "kernel, options, tensors",
+    [
+        (torch.optim.AdamW, dict(fused=True), 4 + 3),  # it writes all but the gradient
+        (torch.optim.SGD, dict(fused=True, momentum=0.9), 3 + 2),
+        (torch.optim.SGD, dict(foreach=True), 2 + 1),
+    ],
+)
+def test_an_optimizer_writes_what_it_changes(kernel, options, tensors):
+    weight = nn.Parameter(ones(100, 100))
+    weight.grad = ones(100, 100)
+    optimizer = kernel([weight], 0.1, **options)
+    optimizer.step()
+    assert run(optimizer.step).bytes_moved() == pytest.approx(tensors * weight.nbytes, rel=0.01)
+
+
+@pytest.mark.parametrize("name, others", [("zero_", 0), ("copy_", 1), ("mul_", 1), ("mul", 1)])
+def test_a_list_moves_as_much_as_its_tensors_one_by_one(name, others):
+    x, *rest = (ones(10, 10) for _ in range(1 + others))
+    listed = run(getattr(torch, f"_foreach_{name}"), [x], *([one] for one in rest))
+    assert listed.bytes_moved() == run(getattr(x, name), *rest).bytes_moved() > 0
+
+
 def test_a_bag_reads_its_rows_and_not_its_table():
     p = run(nn.EmbeddingBag(1000, 64), torch.arange(50)[None])
     assert p.bytes_moved() == pytest.approx(4 * 64 * (50 + 1), rel=0.05)

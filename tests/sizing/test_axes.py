@@ -342,3 +342,20 @@ def test_a_small_share_of_a_layer_waits_for_the_python_around_its_collectives(si
         for options in ({}, dict(tp=2, sequence_parallel=True))
     )
     assert split - whole == pytest.approx(8 * 50, rel=0.05)  # and a few kernels
+
+
+def test_a_checkpointed_block_may_take_a_list_that_grows():
+    class Joining(nn.Linear):
+        def forward(self, features):
+            return super().forward(torch.cat(features, -1)).relu()
+
+    class Dense(nn.ModuleList):
+        def forward(self, x):
+            features = [x]
+            for layer in self:
+                features.append(layer(features))
+            return features[-1]
+
+    model = Dense([Joining(8, 8), Joining(16, 8)])
+    p = patchprof.size(model, inputs="1x8", train=True, checkpointing=True)
+    assert p.macs(phase="recompute") == 8 * 8 + 16 * 8

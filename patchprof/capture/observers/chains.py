@@ -15,9 +15,8 @@ from .contents import Chain
 _BATCHED = frozenset({"bmm", "baddbmm", "matmul", "einsum"})
 _SOFTMAX = frozenset({"softmax", "_softmax", "_safe_softmax", "_masked_softmax"})
 _LOG_SOFTMAX = frozenset({"log_softmax", "_log_softmax", "cross_entropy_loss"})
-_ALIKE = (
-    0.8  # the least ratio of two sizes in a chain; logits lose a position when they are shifted
-)
+_OF_LOGITS = frozenset({"logsumexp", "binary_cross_entropy_with_logits"})  # which they reduce
+_ALIKE = 0.8  # the least ratio of two sizes in a chain, since shifted logits lose a position
 
 
 class Chains:
@@ -28,6 +27,9 @@ class Chains:
     def kernel_ran(self, name: str, kind: str, read: list[Storage], made: list[Storage]) -> None:
         if kind in ("matmul", "einsum"):
             self._follow_matmul(name in _BATCHED, read, made)
+        elif name in _OF_LOGITS:
+            for _, logits in _chains(read):
+                logits.use = logits.use or LOSS * (not logits.is_of_pairs)
         elif name in _LOG_SOFTMAX or kind == "loss":
             self._follow_loss(name, read, made)
         elif name == "new_zeros":  # a gather's gradient starts so, and joins its chain later
@@ -35,8 +37,9 @@ class Chains:
                 storage.contents.chain = Chain()
         elif kind not in ("attention", "convolution"):
             for storage in made:
-                if (chain := _link(storage, read)) and name in _SOFTMAX:
-                    chain.has_softmax = True
+                if chain := _link(storage, read):
+                    chain.has_softmax |= name in _SOFTMAX or (name == "div" and chain.has_exp)
+                    chain.has_exp |= name == "exp"
         self._touched += ((c, s.size) for s, c in _chains(read + made) if c.is_of_pairs)
 
     def _follow_matmul(self, is_batched: bool, read: list[Storage], made: list[Storage]) -> None:
@@ -88,6 +91,7 @@ def _join(one: Chain, other: Chain) -> Chain:
         other.joined, one.members = one, one.members + other.members
         one.is_of_pairs |= other.is_of_pairs
         one.has_softmax |= other.has_softmax
+        one.has_exp |= other.has_exp
         one.use = one.use or other.use
         one.traffic.update(other.traffic)
         other.traffic.clear()

@@ -46,6 +46,7 @@ class Chain:
 
     is_of_pairs: bool = False  # it began in a batched matmul, as attention's scores do
     has_softmax: bool = False
+    has_exp: bool = False  # so that a division would complete a softmax
     use: str = ""
     traffic: Counter[OperatorTotals] = field(default_factory=Counter)  # until its use is known
     joined: "Chain | None" = None  # the chain that it has become a part of

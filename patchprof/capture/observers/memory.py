@@ -27,7 +27,7 @@ from .allocations import NEW, OLD, UNKNOWN, Allocations, DeviceMemory
 from .chains import Chains
 from .contents import Occasion
 from .history import History
-from .padding import is_model_call
+from .padding import by_name, is_model_call
 from .reach import Reach
 from .roles import Roles, gradient_of
 from .saved import SavedTensors
@@ -76,7 +76,7 @@ class MemoryTracker(Observer):
             keys = {storage.key for storage in read}
             self._chains.kernel_ran(name, kind, read, [s for s in written if s.key not in keys])
             self._reach.kernel_ran(read, written)
-            self._has_synced |= syncs.by_arguments(name, inputs[0], result)
+            self._has_synced |= syncs.by_arguments(name, *inputs, result)
         self._note_highs()
 
     def storage_resized(self, storage: torch.UntypedStorage, had: int) -> None:
@@ -116,7 +116,9 @@ class MemoryTracker(Observer):
         self.allocations.occasion.place = stack.top  # in case its first operator raises
         if is_model_call(stack):
             self._roles.see_inputs(inputs)
-        if stack.top.node.children or is_model_call(stack):
+            module = stack.top.node.module()
+            self._roles.see_caches(inputs if module is None else by_name(module, inputs))
+        elif stack.top.node.children:
             self._roles.see_caches(inputs)
 
     def module_returned(self, stack: StackView, result: Result) -> None:

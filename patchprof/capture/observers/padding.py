@@ -35,17 +35,16 @@ class PaddingMasks(Observer):
             return
         self._is_looking |= is_model_call(stack)
         if self._is_looking and self._node in (None, node):
-            args, kwargs = cast(Inputs, inputs)
             ranks = [tensor.dim() for tensor in tensors_in(inputs)]
             if len(ranks) > 1 and 2 in ranks:  # reading a signature is slow
-                self._read(node, _by_name(module, args or ()) | (kwargs or {}))
+                self._read(node, by_name(module, inputs))
 
     def _read(self, node: Node, arguments: Mapping[str, object]) -> None:
         for name, mask in arguments.items():
             is_named = name.endswith((_TOKENS, _PADDING))
             if is_named and type(mask) is Tensor and _goes_with_tokens(mask, arguments):
-                if (marked := _nonzero(mask)) is not None:
-                    self._padded += marked if name.endswith(_PADDING) else mask.numel() - marked
+                if (padded := _padded(mask, name.endswith(_PADDING))) is not None:
+                    self._padded += padded
                     self._tokens += mask.numel()
                     self._node, self._shape, self._is_looking = node, tuple(mask.shape), False
                 return
@@ -62,11 +61,13 @@ def is_model_call(stack: StackView) -> bool:
     return stack.beneath is None or not stack.beneath[3].node.in_model
 
 
-def _by_name(module: Module, args: tuple[object, ...]) -> dict[str, object]:
-    names = [str(position) for position in range(len(args))]
+def by_name(module: Module, inputs: object) -> dict[str, object]:
+    """A call's arguments, with the names that those given by position have in its forward."""
+    args, kwargs = cast(Inputs, inputs)
+    names = [str(position) for position in range(len(args or ()))]
     with suppress(TypeError, ValueError):  # TorchScript has no signature
         names[:0] = list(inspect.signature(module.forward).parameters)
-    return dict(zip(names, args, strict=False))
+    return dict(zip(names, args or (), strict=False)) | (kwargs or {})
 
 
 def _goes_with_tokens(mask: Tensor, arguments: Mapping[str, object]) -> bool:
@@ -75,8 +76,16 @@ def _goes_with_tokens(mask: Tensor, arguments: Mapping[str, object]) -> bool:
     return mask.dim() == 2 and any(sorted(one.shape[:2]) == sorted(mask.shape) for one in others)
 
 
-def _nonzero(mask: Tensor) -> int | Tensor | None:
-    if has_values(mask):
-        return mask.count_nonzero()
-    share = KEPT_SHARES.get(mask.untyped_storage())
-    return None if share is None else round(share * mask.numel())
+def _padded(mask: Tensor, marks_padding: bool) -> int | Tensor | None:
+    """A mask with negative entries is added to the scores, so those are padding by any name."""
+    if not has_values(mask):
+        share = KEPT_SHARES.get(mask.untyped_storage())
+        if share is None or share == marks_padding:
+            return None
+        return round((share if marks_padding else 1 - share) * mask.numel())
+    padded = (mask != 0) == marks_padding
+    if mask.is_floating_point():
+        padded = (mask < 0).where((mask < 0).any(), padded)
+    # With an empty sample and no full one, the mask more likely means the reverse of its name.
+    is_doubtful = padded.all(1).any() & padded.any(1).all()
+    return padded.count_nonzero() * ~is_doubtful

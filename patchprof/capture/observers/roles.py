@@ -38,6 +38,7 @@ class Roles:
             for name, buffer in _sized(compat.buffers(module)):
                 role = KV_CACHE if _CACHE.fullmatch(name) else BUFFERS
                 _give(allocations.see(buffer, OLD), role, node)
+            _give(allocations.see(_own_caches(module), OLD), KV_CACHE, node)
             for storage in allocations.see(held, OLD):
                 storage.is_weight = True
                 storage.contents.give(storage.contents.role or WEIGHTS, node)
@@ -84,6 +85,8 @@ class Roles:
     def close(self, forest: Forest) -> None:
         """A block that raised may have left a backward pass or an optimizer's step half done."""
         self.see_gradients(forest)
+        for module, node in _modules(forest.roots()):  # a cache that grows is a new tensor by now
+            _give(self._allocations.known(_own_caches(module)), KV_CACHE, node)
         for optimizer in list(self._optimizers):
             self.see_optimizer(optimizer, forest)
         self._optimizers.clear()
@@ -114,6 +117,12 @@ def _parameters(module: Module) -> list[Tensor]:
 
 def _sized(held: Mapping[str, Tensor | None]) -> list[tuple[str, Tensor]]:
     return [(name, one) for name, one in held.items() if one is not None and not is_lazy(one)]
+
+
+def _own_caches(module: Module) -> list[Tensor]:
+    """Those that are plain attributes."""
+    named = [value for name, value in vars(module).items() if _CACHE.fullmatch(name)]
+    return list(_cached(named, True, _DEEPEST))
 
 
 def _cached(value: object, is_cache: bool, depth: int) -> Iterator[Tensor]:

@@ -51,6 +51,7 @@ class FusingTracker(MemoryTracker):
         self._eager.can_thin = False
         self._kernels: list[Kernel] = []
         self._priced = 0  # the kernels that know their call
+        self._last_backward = 0  # the kernels that ran before the latest backward pass ended
         self._buffers: list[Buffer] = []
         self._watches: dict[int, _Watch] = {}
         self._freed: list[_Watch] = []
@@ -94,6 +95,10 @@ class FusingTracker(MemoryTracker):
             for access in self._accesses(list(outputs)):
                 access.value.escapes = True
 
+    def backward_ended(self, outputs: object, keeps_graph: bool) -> None:
+        super().backward_ended(outputs, keeps_graph)
+        self._last_backward = len(self._kernels)
+
     def _note_freed(self) -> None:
         while self._freed:
             watch = self._freed.pop()
@@ -129,7 +134,9 @@ class FusingTracker(MemoryTracker):
             read.value.readers.append(kernel)
         for access in made + changed:
             buffer = access.value.buffer
-            buffer.values.append(Value(buffer, kernel))
+            # No graph spans the end of a backward pass, so a sum over several is written each time.
+            escapes = buffer.first_seen < self._last_backward
+            buffer.values.append(Value(buffer, kernel, escapes))
             kernel.writes.append(access._replace(value=buffer.values[-1]))
         self._kernels.append(kernel)
 
