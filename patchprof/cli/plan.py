@@ -100,8 +100,6 @@ def main(options: Namespace, console: Console) -> int:
     hardware = list(filter(None, (one.hardware.device() for one in (outputs, *others))))
     if not hardware:
         raise ValueError("a plan is for some GPU; name it, as in --hardware H100")
-    if options.optimizer and options.decode:
-        raise ValueError("an optimizer only matters to training; drop it or --decode")
     given = flags.given_options(options, PlanOptions)
     given["efficiencies"] = dict(options.efficiencies or ())
     with working(options.traceback) as stage:

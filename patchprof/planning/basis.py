@@ -18,8 +18,14 @@ _SUIT_A_LAYOUT = ("global_batch", "accumulation", "virtual_stages", "shard_group
 def gpus_of(options: PlanOptions) -> int:
     """Options that cannot go together in any set-up are refused here, before any work."""
     given = _options_of_a_sizing(options)
+    for name in ("gpus", TP):
+        check_count(name, given[name])
     for name in _SUIT_A_LAYOUT:
         check_count(name, given.pop(name))
+    gpus, width = given["gpus"], given[TP] or 1
+    if options.decode and gpus and gpus > width:  # those that make no whole replica are left idle
+        Request(**given | {"gpus": gpus - gpus % width})
+        return gpus
     return Request(**given, train=not options.decode).layout.gpus
 
 

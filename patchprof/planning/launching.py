@@ -178,7 +178,7 @@ def _deepspeed(choice: Candidate) -> dict[str, object]:
     return config
 
 
-def for_serving(spec: object, model: Model, line: Line) -> str:
+def for_serving(spec: object, model: Model, line: Line, precision: str | None) -> str:
     is_named = isinstance(spec, str) and spec.startswith("hf:")
     name = shlex.quote(str(spec).removeprefix("hf:")) if is_named else "MODEL"
     method, most = model.sampler.request.quantize, line["most_batch"]
@@ -188,11 +188,17 @@ def for_serving(spec: object, model: Model, line: Line) -> str:
         "max-num-seqs": most,
         "max-model-len": model.longest or model.prefill.input.seq,
         "max-num-batched-tokens": max(PREFILL_CHUNK, most),
-        "dtype": _VLLM_TYPES.get(model.asked.precision),
+        "dtype": _VLLM_TYPES.get(precision),
         "quantization": _VLLM_METHODS.get(method),
         "kv-cache-dtype": model.cache_share < 1 and "fp8",
     }
     first = f". Give it a checkpoint that is already in {method}" * (method in ("int8", "mxfp4"))
     if most > line["batch"]:
         first += f". It admits {most:,} requests at once, of which the plan uses {line['batch']:,}"
-    return command(f"# Each replica, with vLLM{first}\nvllm serve {name}", flags)
+    remarks = [
+        f"\n# vLLM spreads the experts over all {line['tp']} GPUs or none, so it lacks this ep."
+        * (1 < line["ep"] < line["tp"]),
+        "\n# Add the tokens that a request generates to --max-model-len."
+        * (model.longest == model.context),
+    ]
+    return command(f"# Each replica, with vLLM{first}{''.join(remarks)}\nvllm serve {name}", flags)

@@ -52,7 +52,7 @@ class Piece:
     weights: tuple[Weights, ...]
     output_bytes: float  # the hidden states that a block puts out, or the model's own output
     regions: int  # the modules that gather their input from the tensor-parallel ranks
-    gathered_bytes: float  # the outputs of layers that the model's plan gathers
+    gathered: tuple[float, ...]  # the output of each layer that the model's plan gathers
     routed_bytes: float  # the tokens that go to its experts
     key_value_bytes: float
     cast_bytes: float  # autocast's copies of its weights, if they last only for the forward pass
@@ -104,7 +104,7 @@ class _Reader:
             cast_bytes=sum(2 * one.trained for one in weights) if is_cast else 0,
             output_bytes=output.output.each if output else 0,
             regions=sum(name in named for name in structure.regions),
-            gathered_bytes=sum(named[name].output.each for name in self._gathered if name in named),
+            gathered=tuple(named[name].output.each for name in self._gathered if name in named),
             routed_bytes=sum(_routed(named[name]) for name in structure.experts if name in named),
             key_value_bytes=self._shared_heads * sum(map(self._attention_bytes, part.rows)),
         )

@@ -120,6 +120,15 @@ def _check(options: PlanOptions) -> None:
             f"a server spreads the experts over one replica, so {ep} must divide {tp}",
         ),
         (
+            options.decode and str(options.precision).lower().startswith(("fp8", "bf16-master")),
+            f"{spelled('precision', options.precision)} is for training; for FP8 weights"
+            f" give {spelled('quantize', 'fp8')}",
+        ),
+        (
+            options.decode and options.optimizer != PlanOptions.optimizer,
+            f"{spelled('optimizer')} is for training; drop it or {decode}",
+        ),
+        (
             options.price and not (options.decode or options.tokens),
             f"a training run's cost needs its length; add {spelled('tokens')}",
         ),
@@ -128,14 +137,17 @@ def _check(options: PlanOptions) -> None:
             raise ValueError(problem)
 
 
+def _is_amount(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and 0 < value < math.inf
+
+
 def _check_amount(name: str, value: object) -> None:
-    is_number = isinstance(value, int | float) and not isinstance(value, bool)
-    if value is not None and not (is_number and 0 < value < math.inf):  # type: ignore[operator]
+    if value is not None and not _is_amount(value):
         raise ValueError(f"{spelled(name)} takes a number above zero, not {value!r}")
 
 
 def _token_count(tokens: float | str | None) -> float | None:
     count = amounts.parse_quantity(tokens, unit="tokens") if isinstance(tokens, str) else tokens
-    if count is not None and not (isinstance(count, int | float) and 0 < count < math.inf):
+    if count is not None and not _is_amount(count):
         raise ValueError(f'tokens is a number above zero, or text such as "1T"; got {tokens!r}')
     return count

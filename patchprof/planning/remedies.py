@@ -63,7 +63,7 @@ def for_serving(model: str | Module, options: PlanOptions, nearest: Replica) -> 
         return False
 
     if most := last_good(batch, nearest.holds):
-        yield f"fewer requests at once ({spelled('concurrency', most)})"
+        yield f"fewer requests at once on {counted(tp, 'GPU')} ({spelled('concurrency', most)})"
     if wider := next((n for n in WIDTHS if n > tp and fits(served, n)), None):
         flags = {"tp": wider} if options.rate else {"gpus": wider, "tp": wider}
         yield f"{counted(wider, 'GPU')} a replica ({spelled_together(**flags)})"

@@ -81,7 +81,10 @@ class Omissions:
             self.causes.setdefault(kind, cause)
 
     def notes(self) -> list[str]:
-        return [f"Some set-ups are left out: {cause}." for cause in self.causes.values()]
+        return [
+            f"Some set-ups are left out: {str(cause).rstrip('.')}."
+            for cause in self.causes.values()
+        ]
 
 
 def constant(lines: list[Line], usual: Line) -> list[str]:

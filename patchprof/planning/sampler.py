@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import fields, replace
+from functools import cached_property
 from typing import NamedTuple
 
 from torch.nn import Module
@@ -20,6 +21,7 @@ from ..sizing.size import run, survey
 from ..sizing.structure import parent_of
 from .growth import BATCHES, GrowingRow
 
+EVERY_EXPERT = "every_expert"  # the code of the note on a model that does not route its tokens
 _OF_THE_WHOLE = ("mostly_unpacked",)  # notes that a short copy, which is mostly tables, gets wrong
 
 
@@ -46,6 +48,14 @@ class Sampler:
         self.warnings: dict[str, None] = {}
         self._profiles: dict[str, Profile] = {}
         self.depth = _short_depth(self.facts) if isinstance(model, str) else None
+
+    @cached_property
+    def chosen_share(self) -> float:
+        """Of the experts, for one token."""
+        modules, active = self.structure.modules, self.facts.active_params
+        stacks = (w for name in self.structure.experts for w in modules[name].parameters())
+        stacked = sum(weight.numel() for weight in stacks)
+        return 1 - (self.params - active) / stacked if active and stacked else 1.0
 
     def start(self, **changes: object) -> Profile:
         """The first sizing, which also shows whether a short copy stands for the model."""

@@ -123,7 +123,8 @@ class Search:
 
     def _savings(self, request: Request) -> list[Saving]:
         savings = self._choices.savings
-        if request.engine == DDP and not self.given.shard:  # sharding is the cheaper way to save
+        # Autocast would take sizings of its own, and sharding is then the cheaper way to save.
+        if request.engine == DDP and request.mixed and not self.given.shard:
             return savings[:1]
         if is_megatrons(request):  # which has no checkpointing like torchtitan's selective one
             return [one for one in savings if one.checkpointing != SELECTIVE] or savings

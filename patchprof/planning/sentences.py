@@ -12,6 +12,10 @@ def rough(estimate: float) -> str:
     return f"{units.rounded(estimate):,.15g}"
 
 
+def price(amount: float) -> str:
+    return f"{amount:,.3g}" if amount < 100 else f"{amount:,.0f}"
+
+
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
 

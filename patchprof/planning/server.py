@@ -124,15 +124,6 @@ class Model:
             if any(row.input_shapes == earlier.input_shapes for earlier in rows[:place])
         }
 
-    @cached_property
-    def chosen_share(self) -> float:
-        """Of the experts, for one token."""
-        modules, active = self.structure.modules, self.sampler.facts.active_params
-        stacked = sum(
-            w.numel() for name in self.structure.experts for w in modules[name].parameters()
-        )
-        return 1 - (self.sampler.params - active) / stacked if active and stacked else 1.0
-
     def is_attention(self, work: Work) -> bool:
         return self.operators[work.op].kind == "attention"
 
@@ -292,7 +283,7 @@ class Server:
         """Only those that some token chose are read, and the busiest rank sets the pace."""
         count, share, ranks = (
             self._structure.experts[row.name],
-            self.model.chosen_share,
+            self.model.sampler.chosen_share,
             self.layout.ep,
         )
         used = 1 - (1 - share) ** tokens

@@ -22,13 +22,14 @@ from .cluster import Cluster
 from .replica import WIDTHS, Replica, last_good
 from .request import PlanOptions
 from .result import MOST_ROOM, WHOLE, Card, Omissions, Plan
+from .sampler import EVERY_EXPERT
 from .search import WORTH_IT
 from .sentences import counted, rough
 from .server import Model, Server
 
 _USUAL_WIDTH = 8  # a wider replica is tried only if none of the others fits
 _MOST_LINES = 8
-_NOT_OF_A_SERVER = ("every_expert",)  # the codes of notes on the model's own code
+_NOT_OF_A_SERVER = (EVERY_EXPERT,)  # the codes of notes on the model's own code
 _TOO_SLOW, _PRICE = "too slow", "price_per_million_tokens"
 _CAUSES = {
     "compute_seconds": "compute and memory traffic",
@@ -49,7 +50,7 @@ _COLUMNS = {
     "seconds": Column("next token", units.rough_duration),
     "tokens_per_second": Column("tokens/s", rough),
     "requests_per_second": Column("requests/s", rough),
-    _PRICE: Column("price/M tokens", lambda price: f"{price:,.3g}"),
+    _PRICE: Column("price/M tokens", sentences.price),
     **{key: Column(key, str) for key in ("most_batch", "best_at", *_CAUSES)},
 }
 
@@ -136,7 +137,7 @@ class Serving:
             [*self.model.sampler.warnings, *old_gpus],
             paper=False,
             data_only=unshown,
-            verbatim=launching.for_serving(self.spec, self.model, best.line) if best.serves else "",
+            verbatim=self._launch(best) if best.serves else "",
             cards=[_card(one, one is best and best.serves) for one in trials],
             timed="each token after the first",
             answers=len(answers),
@@ -271,6 +272,11 @@ class Serving:
         speeds = times + prefills * bool(self.gpus) if batch else ""
         whose = "Weights, cache and peak are one GPU's, and the batch is one replica's."
         yield f"{whose} {speeds}".strip()
+        if (needed := self._in_flight(best.line)) < batch / 2:
+            yield (
+                f"At this rate only about {math.ceil(needed):,} of those requests are in flight."
+                f" Without {spelled('concurrency')}, the plan may find fewer GPUs."
+            )
         yield best.replica.cluster.legend(best.replica.step(batch) if batch else None)
         others = {cluster.memory for cluster in self.clusters} - {best.replica.cluster.memory}
         yield from map(outlook.room, sorted(others))
@@ -285,6 +291,23 @@ class Serving:
         notes = self.model.sampler.notes.items()
         yield from (text for code, text in notes if code not in _NOT_OF_A_SERVER)
 
+    def _in_flight(self, line: Line) -> float:
+        """In each replica, by Little's law. Only a rate can make it fewer than the batch."""
+        rate, output = self.options.rate, self.options.output
+        if not (rate and output and self.options.concurrency):
+            return math.inf
+        return rate * output * line["seconds"] * line[TP] / line["gpus"]
+
+    def _precision(self, clusters: list[Cluster]) -> str | None:
+        """If one GPU lacks bfloat16, the model is sized in float16, which costs the same."""
+        if self.options.precision or self.options.dtype:
+            return self.model.asked.precision
+        return " or ".join(dict.fromkeys(cluster.half for cluster in clusters))
+
+    def _launch(self, best: _Trial) -> str:
+        precision = self._precision([best.replica.cluster])
+        return launching.for_serving(self.spec, self.model, best.line, precision)
+
     def _heading(self) -> str:
         options, model, given = self.options, self.model, self.model.prefill.input
         prompt = f"{given.seq:,} tokens a sequence" if given.seq else f"the input is {given}"
@@ -292,7 +315,7 @@ class Serving:
             f"{given.seq:,} tokens in and {options.output:,} out" if options.output else prompt,
             options.rate and f"{options.rate:,g} requests a second",
             options.latency and f"at most {units.duration(options.latency)} a token",
-            model.asked.precision,
+            self._precision(self.clusters),
             model.asked.quantize and f"weights in {model.asked.quantize}",
             model.cache_share < 1 and "cache in fp8",
         ]
@@ -306,7 +329,7 @@ def _card(trial: _Trial, is_choice: bool) -> Card:
     figures = [
         counted(line["gpus"], "GPU"),
         line["batch"] and f"{rough(line['tokens_per_second'])} tokens/s",
-        line.get(_PRICE) and f"a million tokens cost {line[_PRICE]:,.3g}",
+        line.get(_PRICE) and f"a million tokens cost {sentences.price(line[_PRICE])}",
     ]
     tags, figure = result.tags_of(line, is_choice), sentences.listed(figures)
     return Card(str(trial), tags, figure, trial.causes, trial.uses, cluster.memory, cluster.usable)

@@ -38,7 +38,9 @@ def _makes_needless(simpler: Candidate, other: Candidate) -> bool:
     is_torchs = other.step.layout.pp > 1 and shards == ("fsdp", "zero1")
     is_simpler = _axes(simpler) < _axes(other) or (is_torchs and _axes(simpler) == _axes(other))
     more = max(len(_axes(other) - _axes(simpler)), 1)
-    return is_simpler and WORTH_IT**more * simpler.rate >= other.rate
+    # The usual trainers for adapters have no other axis, so there it has to pay well.
+    gain = 1 / NEARLY if other.step.request.lora else WORTH_IT
+    return is_simpler and gain**more * simpler.rate >= other.rate
 
 
 def _axes(candidate: Candidate) -> frozenset[str]:

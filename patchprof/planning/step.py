@@ -19,7 +19,8 @@ from .cluster import Cluster
 from .holdings import Engine
 from .outlines import Outlines
 from .peaks import Peak, Peaks, Rank, ranks_of
-from .pieces import Piece
+from .pieces import EXPERTS, Piece
+from .sampler import EVERY_EXPERT
 
 _PHASES = [phase for stretch in STRETCHES for phase in stretch]
 Key = tuple[object, ...]  # all that some work depends on
@@ -156,11 +157,13 @@ class Step:
         )
 
     def model_work(self) -> list[Work]:
-        """That of one sample on one GPU, without recomputation, for the MFU."""
+        """That of one sample on one GPU, for the MFU: no recomputation, and no unchosen expert."""
+        sampler = self._clock.outlines.sampler
+        chosen = sampler.chosen_share if EVERY_EXPERT in sampler.notes else 1
         return [
-            scaled(work.at(1), count)
+            scaled(work.at(1), count * (chosen if division == EXPERTS else 1))
             for piece, count in Counter(self.pieces).items()
-            for _, work in piece.work
+            for division, work in piece.work
             if work.kind.phase in (FORWARD, BACKWARD)
         ]
 

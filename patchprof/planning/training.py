@@ -21,6 +21,7 @@ from . import basis, launching, remedies, result, sentences
 from .cluster import Cluster
 from .request import PlanOptions
 from .result import WHOLE, Card, Plan
+from .sampler import EVERY_EXPERT
 from .search import Candidate, Search
 from .sentences import counted, rough
 from .shortlist import shortlist
@@ -124,18 +125,20 @@ class Training:
         )
 
     def _no_set_up(self) -> ValueError:
-        batch, causes = self.options.global_batch, []
-        if batch:
+        options, refusals, causes = self.options, self.search.omissions.causes, []
+        if batch := options.global_batch:
+            usual = self.gpus * (options.batch or 1) * (options.accumulation or 1)
             causes.append(
                 f"{spelled('global_batch', batch)} must be the replicas times the batch times the"
-                f" micro-batches, as a multiple of {self.gpus:,} can be"
+                " micro-batches" + f", as a multiple of {usual:,} can be" * bool(batch % usual)
             )
-        if (self.options.pp or 1) > 1:
+        if (options.pp or 1) > 1 or (options.virtual_stages or 1) > 1:
             causes.append(
-                "a pipeline needs as many micro-batches as stages, and a multiple of that to"
-                " interleave"
+                "a pipeline needs a block for each stage, as many micro-batches as stages, and a"
+                " multiple of that to interleave"
             )
-        said = "; ".join([*causes, *map(str, self.search.omissions.causes.values())])
+        causes += (str(refusals[kind]) for kind in sorted(refusals, key=lambda kind: kind in AXES))
+        said = "; ".join(causes)
         said = said or "they do not go together"
         return ImpossibleError(f"no set-up can run{self._with_given()}: {said}")
 
@@ -153,6 +156,13 @@ class Training:
                 "Compute is taken to wait for all tensor- and expert-parallel communication. A"
                 " trainer that overlaps the two would be quicker."
             )
+        if EVERY_EXPERT in self.sampler.notes:
+            yield (
+                "These times are those of code that runs every expert on every token, and the MFU"
+                " counts only the chosen ones. A trainer that routes tokens would be much quicker."
+            )
+        if any(work.score_bytes for row in self.first for work in row.work):
+            yield "This code holds attention's scores in memory. A fused kernel would be quicker."
         if batch > self.gpus and batch % self.gpus:
             yield f"A global batch that is a multiple of {self.gpus:,} would allow more layouts."
 

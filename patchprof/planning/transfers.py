@@ -65,17 +65,12 @@ def _of_tensor_axis(
     scattering: Sequence[str],
 ) -> Iterator[Work]:
     """The model's two ends have one gather and one scatter between them, in each pass."""
-    group, gathered = along(TP, layout), piece.gathered_bytes * samples
+    group = along(TP, layout)
     calls, size = (piece.regions, hidden * samples) if piece.is_block else (1, hidden * samples / 2)
     for phase in gathering:
         yield collective(phase, ALL_GATHER, calls, size, group)
-        yield collective(
-            phase,
-            REDUCE_SCATTER if phase == BACKWARD else ALL_GATHER,
-            bool(gathered),
-            gathered,
-            group,
-        )
+        op = REDUCE_SCATTER if phase == BACKWARD else ALL_GATHER
+        yield from (collective(phase, op, 1, one * samples, group) for one in piece.gathered)
     for phase in scattering:
         stops_early = phase == RECOMPUTE and calls and not piece.routed_bytes  # before the last
         yield collective(phase, REDUCE_SCATTER, calls - stops_early, size, group)

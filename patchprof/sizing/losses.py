@@ -3,14 +3,17 @@
 The head itself works out the loss, and returns it in place of the logits.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import FunctionCtx
 from torch.distributed import ProcessGroup
 
+from ..capture import Site, Swap
 from ..compat import distributed
 from .parallel.exchanges import SEQUENCE, gather
 
@@ -32,6 +35,20 @@ def move_into(head: nn.Module, is_chunked: bool, vocabulary: ProcessGroup | None
         return total.view([1] * hidden.dim())
 
     head.forward = forward
+
+
+@contextmanager
+def passing_through() -> Iterator[None]:
+    """A model that works out its own cross-entropy has the loss already, in place of logits."""
+    usual = nn.functional.cross_entropy
+
+    def cross_entropy(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return (
+            input.sum() if input.is_meta and input.numel() <= 1 else usual(input, *args, **kwargs)
+        )
+
+    with Swap(lambda: [Site.over(nn.functional, "cross_entropy", cross_entropy)], needs=None):
+        yield
 
 
 def _cross_entropy(head: Loss, vocabulary: ProcessGroup | None, tokens: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ The command line reads this before it knows whether it needs torch, so it import
 
 import functools
 import inspect
+import numbers
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar
@@ -137,7 +138,11 @@ def taking(
                 given = signature.bind(*args, **kwargs).arguments
             except TypeError as error:
                 raise TypeError(f"{function.__name__}(): {error}") from None
-            return function(given.pop("model"), record(**given))  # type: ignore[call-arg]
+            model = given.pop("model")
+            options = {
+                name: _plain(value, signature.parameters[name]) for name, value in given.items()
+            }
+            return function(model, record(**options))  # type: ignore[call-arg]
 
         vars(call)["__signature__"] = signature
         hints = {name: one.annotation for name, one in signature.parameters.items()}
@@ -150,3 +155,12 @@ def taking(
         return call
 
     return decorate
+
+
+def _plain(value: object, parameter: inspect.Parameter) -> Any:
+    """A sweep often gives numpy's numbers. Text for a switch would always be true."""
+    if isinstance(value, str) and parameter.annotation in (bool, bool | None):
+        raise ValueError(f"{parameter.name} is True or False, not {value!r}")
+    if isinstance(value, numbers.Integral) and not isinstance(value, int):
+        return int(value)
+    return value

@@ -77,7 +77,7 @@ class Request(SizeOptions):
             precision=_choice("precision", self.precision, _PRECISIONS),
             quantize=_choice("quantization", self.quantize, (*SCHEMES, "none")),
             optimizer=_choice("optimizer", str(self.optimizer), tuple(OPTIMIZERS)),
-            shard=_choice("sharding", self.shard, SHARDINGS),
+            shard=None if self.shard == "none" else _choice("sharding", self.shard, SHARDINGS),
             checkpointing=_CHECKPOINTING[str(style)],
         )
         self._check_training()

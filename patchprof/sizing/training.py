@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 
 import torch
 from torch.distributed import ProcessGroup
@@ -19,6 +19,7 @@ from .families.family import Family
 from .families.transformers.architecture import config_of
 from .optimizers import make_optimizer
 
+Setting = Callable[[], AbstractContextManager[object]]  # in which a step's passes run
 _ALL_LINEAR = "all-linear"
 _IN_ATTENTION = re.compile(r"\w*(attn|attention)\w*\..+")
 
@@ -68,10 +69,10 @@ class Trainer:
         forward: Callable[[Module], object],
         keeps_output: bool,
         vocabulary: int | None = None,
-        setting: Callable[[], AbstractContextManager[object]] = nullcontext,
+        settings: Sequence[Setting] = (),
     ) -> None:
         self.runner, self._forward = model, forward
-        self._keeps_output, self._vocabulary, self._setting = keeps_output, vocabulary, setting
+        self._keeps_output, self._vocabulary, self._settings = keeps_output, vocabulary, settings
         self.weights = [weight for weight in model.parameters() if weight.requires_grad]
         self.optimizer: Optimizer | None = None
         if not self.weights:
@@ -127,7 +128,9 @@ class Trainer:
         del output
 
     def _passes(self) -> object:
-        with torch.enable_grad(), self._setting():
+        with torch.enable_grad(), ExitStack() as entered:
+            for setting in self._settings:
+                entered.enter_context(setting())
             output = self._forward(self.runner)
             loss = _loss(output, self._vocabulary)
             output = output if self._keeps_output else None

@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -20,7 +19,7 @@ from ..results.records import Note
 from ..results.setup import Generation
 from ..rules.tensors import tensors_in
 from ..timing.benchmark import benchmark, runs_to_time
-from . import training, updates
+from . import losses, training, updates
 from .buffers import BufferedOptimizer
 from .building import Built
 from .errors import ImpossibleError
@@ -56,16 +55,16 @@ class Workload:
         built, request, layout = self.built, self.request, self.request.layout
         if built.head_gives_loss:
             kwargs.pop("labels", None)
-        setting: Callable[[], AbstractContextManager[object]] = nullcontext
+        settings: list[training.Setting] = [losses.passing_through] * built.head_gives_loss
         if layout.cp > 1 or layout.sequence_parallel:
             args, kwargs = _share_of_sequence(args, kwargs, layout)
         if built.meshes and layout.cp > 1:
-            setting = partial(attending_over, built.meshes.context)
+            settings.append(partial(attending_over, built.meshes.context))
         is_plain = request.engine != BUFFERS and not request.passes_only
         call = partial(self._call, args=args, kwargs=kwargs)
         head = built.structure.head and built.structure.modules[built.structure.head]
         vocabulary = getattr(head, "out_features", None)
-        result = self._trained(training.Trainer(built.model, call, is_plain, vocabulary, setting))
+        result = self._trained(training.Trainer(built.model, call, is_plain, vocabulary, settings))
         is_fp8 = request.precision == FP8 or request.fp8_matmuls
         return updates.in_fp8(result, built.structure) if is_fp8 else result
 

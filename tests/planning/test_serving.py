@@ -162,3 +162,22 @@ def test_gpus_that_make_no_whole_replica_are_left_idle(llama):
 def test_more_sequences_are_served_than_one_sizing_can_take(spec):
     row = serve(spec("llama", num_hidden_layers=1), hardware=gpu(2**14 * MIB), seq=256)
     assert row["batch"] * 256 > MOST_TOKENS and row["fits"]
+
+
+def test_an_old_gpu_in_a_comparison_does_not_change_anothers_dtype(spec):
+    plan = patchprof.plan(spec("llama"), decode=True, hardware=["H100", "T4"], seq=16)
+    assert plan.rows()[0]["hardware"] == "H100 SXM" and "--dtype bfloat16" in plan.launch
+    assert "Add the tokens that a request generates" in plan.launch
+
+
+def test_a_concurrency_that_the_rate_cannot_fill_is_pointed_out(spec):
+    options = dict(decode=True, hardware="H100", seq=16, output=4, concurrency=64, rate=1)
+    assert "only about 1 of those" in " ".join(
+        str(patchprof.plan(spec("llama"), **options)).split()
+    )
+
+
+def test_spare_gpus_and_an_ep_that_vllm_lacks(spec):
+    options = dict(decode=True, hardware="H100", seq=16, gpus=5, tp=4, ep=2)
+    plan = patchprof.plan(spec("mixtral"), **options)
+    assert plan.rows()[0]["gpus"] == 4 and "lacks this ep" in plan.launch

@@ -1,6 +1,7 @@
 import json
 import shlex
 
+import numpy
 import pytest
 from torch import nn
 
@@ -12,6 +13,7 @@ from patchprof.sizing.size import run
 
 pytest.importorskip("transformers")
 
+import transformers
 from architectures import PUBLISHED
 
 MIB = 2**20
@@ -225,3 +227,56 @@ def test_a_file_without_memory_is_refused_with_flags_that_work(tmp_path, capsys)
     Peaks(1e12, 1e11).save(path := tmp_path / "cpu.json")
     assert main(["plan", "torchvision:resnet18", "--hardware", str(path)]) == 2
     assert "--peak-flops with --bandwidth and --capacity" in capsys.readouterr().err
+
+
+class OwnLoss(nn.Module):
+    """As nanoGPT is: its forward works out the cross-entropy."""
+
+    def __init__(self):
+        super().__init__()
+        self.table, self.head = nn.Embedding(4096, 8), nn.Linear(8, 4096)
+
+    def forward(self, ids):
+        logits = self.head(self.table(ids))[:, :-1]
+        return nn.functional.cross_entropy(logits.flatten(0, 1), ids[:, 1:].flatten())
+
+
+def test_a_models_own_cross_entropy_can_be_chunked():
+    options = dict(inputs="4x256:int64", train=True)
+    whole, chunked = (patchprof.size(OwnLoss(), chunked_loss=on, **options) for on in (False, True))
+    assert chunked.macs() == whole.macs() == 3 * 4 * 256 * 8 * 4096
+    assert chunked.peak_bytes < whole.peak_bytes / 4
+    plan = patchprof.plan(OwnLoss(), inputs="1x256:int64", hardware=gpu(8 * MIB))
+    assert plan.rows()[0]["chunked_loss"] and "failed" not in str(plan)
+
+
+def test_the_mfu_leaves_out_experts_that_no_token_chose(spec):
+    """Llama 4's code runs all of them. Each has three matrices, in three matmuls of a step."""
+    sizes = dict(hidden_size=32, intermediate_size=64, intermediate_size_mlp=64, vocab_size=128)
+    sizes |= dict(num_hidden_layers=1, num_attention_heads=4, num_key_value_heads=2, head_dim=8)
+    model = spec(transformers.Llama4TextConfig(num_local_experts=4, **sizes))
+    options = dict(seq=16, batch=1, checkpointing=False, chunked_loss=False)
+    plan = patchprof.plan(model, hardware=gpu(2**30), **options)
+    useful = patchprof.size(model, train=True, **options).macs() - (4 - 1) * 16 * 9 * 32 * 64
+    [row] = plan.rows()
+    assert row["mfu"] == pytest.approx(2 * useful / 1e12 / row["seconds"], rel=1e-3)
+    assert "runs every expert" in " ".join(str(plan).split())
+
+
+def test_adapters_get_ddp_with_checkpointing(spec):
+    pytest.importorskip("peft")
+    model = spec("llama", num_hidden_layers=8)
+    options = dict(seq=512, batch=1, lora=2, gpus=2)
+    plain = patchprof.size(model, train=True, precision="bf16", **options)
+    rows = patchprof.plan(model, hardware=gpu(plain.peak_bytes // 2), **options).rows()
+    assert any(row["shard"] == "ddp" and row["checkpointing"] and row["fits"] for row in rows)
+
+
+def test_a_row_and_numpys_numbers_are_taken_as_options(spec):
+    model, options = spec("llama"), dict(seq=numpy.int64(16), batch=numpy.int32(2))
+    row = patchprof.plan(model, hardware=gpu(2**30), **options).rows()[0]
+    assert patchprof.size(model, train=True, shard=row["shard"], **options).input.tokens == 32
+    with pytest.raises(ValueError, match="True or False"):
+        patchprof.plan(model, hardware="H100", chunked_loss="no")
+    with pytest.raises(ValueError, match="a multiple of 24"):
+        patchprof.plan(model, hardware="H100", gpus=8, seq=16, global_batch=64, batch=3)

@@ -173,8 +173,8 @@ class Transformers(Family):
         rows = result.walk(name)
         macs = sum(work.macs for row in rows for work in row.work if work.phase == PHASES[0])
         text = (
-            f"this code runs all {experts} experts on every token, where a server would run"
-            f" {chosen}, so a server would do less work in less memory"
+            f"this code runs all {experts} experts on every token, though a token chooses"
+            f" {chosen}, so code that routes tokens would do less work in less memory"
         )
         runs_all = macs / (result.input.tokens * weights) > (experts - 0.5) / experts
         return [Note("every_expert", text)] * runs_all
@@ -184,7 +184,7 @@ class Transformers(Family):
         longest = architecture.longest_sequence(self.model)
         if not (longest and ids and ids[-1] > longest):
             return []
-        text = f"the input is longer than the {longest:,} positions in the model's config"
+        text = f"the sequence is longer than the {longest:,} positions in the model's config"
         return [Note("long_input", text)]
 
     def idle_notes(self, result: Measurements) -> list[Note]:
