@@ -214,7 +214,7 @@ class Training:
 
     def _reasons(self, best: Candidate, line: Line, time: Estimate, tried: int) -> list[str]:
         causes = {words: line[key] for key, words in _CAUSES.items()}
-        among = f"the fastest of {counted(tried, 'set-up')}"
+        among = f"the best of {counted(tried, 'set-up')}"
         return [
             f"Choose the first line, {among}: {_described(best)}.",
             sentences.time(f"Its step of {counted(best.samples, 'sample')}", causes, time),
