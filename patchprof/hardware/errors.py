@@ -8,7 +8,7 @@ from ..results.setup import DECODE, Setup
 
 Factors = tuple[float, float]  # the 10th and 90th percentiles of measured over estimated time
 _KERNEL, _EAGER, _FUSED = (0.83, 1.31), (0.88, 1.18), (0.84, 1.17)
-_TRAINING, _DECODING, _DECODING_EXPERTS = (0.95, 1.4), (0.8, 1.2), (0.77, 1.55)
+_TRAINING, _DECODING, _DECODING_EXPERTS = (0.96, 1.26), (0.8, 1.2), (0.77, 1.55)
 _BORROWED = 0.77, 1.26  # a GPU's kernels, by the curves of another
 _HOST = 0.5, 2.0  # assumed: the time to issue a kernel depends on the CPU and on the Python code
 _FEW_KERNELS = 3
