@@ -30,3 +30,11 @@ def _seeded_and_leaves_no_trace():
     torch.manual_seed(0)
     yield
     assert leftovers() == []
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _no_progress_lines():
+    """Progress lines follow the clock, so they would make stderr depend on the machine's speed."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("patchprof.cli.progress._PATIENCE", 24 * 3600)
+        yield
